@@ -1,0 +1,1 @@
+"""The command line. Nothing here imports numpy, onnx or scipy until a command runs."""

@@ -1,0 +1,46 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="The policy, as an ONNX file.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+_ENV = Option("--env", metavar="ID", help="A gymnasium id, module:ID or envpool:ID.", show_default=False)
+Env = Annotated[str, _ENV]
+OptionalEnv = Annotated[str | None, _ENV]
+EnvKwargs = Annotated[
+    list[str] | None, Option("--env-kwarg", metavar="K=V", help="An argument for the env. Repeatable.")
+]
+Wrappers = Annotated[
+    list[str] | None,
+    Option("--wrapper", metavar="'MODULE:CLASS(K=V)'", help="Wrap the env; literals only. Repeatable."),
+]
+
+Backend = Annotated[str, Option("--backend", help="auto, numpy, onnxruntime, native, or a plug-in's name.")]
+Normalize = Annotated[
+    Path | None, Option("--normalize", metavar="FILE", help="Observation statistics: .npz, .json or .pkl.")
+]
+ContractFile = Annotated[
+    Path | None, Option("--contract", metavar="FILE", help="A TOML contract; it overrides what it names.")
+]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override one contract setting. Repeatable.")
+]
+Stochastic = Annotated[bool, Option("--stochastic", help="Sample actions instead of taking the mode.")]
+
+Seed = Annotated[int, Option("--seed", min=0, help="Episode i is reset with this seed plus i.")]
+Episodes = Annotated[int, Option("--episodes", "-n", min=1, help="How many episodes to play.")]
+Lanes = Annotated[
+    int | None,
+    Option("--lanes", min=1, help="Envs stepped for each batched decision.", show_default="up to 32"),
+]
+Workers = Annotated[
+    int | None, Option("--workers", min=1, help="Processes.", show_default="the cores worth their start-up")
+]
+MaxSteps = Annotated[
+    int | None,
+    Option("--max-steps", min=1, help="Cap on an episode.", show_default="the env's limit, else 108,000"),
+]

@@ -1,0 +1,63 @@
+"""What commands print. Text from models and users passes through here, so it cannot steer a terminal."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Answer(Protocol):
+    """What a command's function returns: `str()` for people, `to_dict()` for programs."""
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+def printable(text: str, encoding: str | None = None) -> str:
+    """Spell out control characters, and those that the stream's encoding lacks."""
+    text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text.encode(encoding, "backslashreplace").decode(encoding) if encoding else text
+
+
+def note(text: str) -> None:
+    """Tell the user something on standard error."""
+    print(printable(text, sys.stderr.encoding), file=sys.stderr)
+
+
+def show(answer: Answer, as_json: bool) -> None:
+    """Print a command's answer on standard output."""
+    if as_json:
+        print(json.dumps(_strict(answer.to_dict()), allow_nan=False))
+    else:
+        print(printable(str(answer), sys.stdout.encoding))
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output for the answer while envs, their C libraries and workers print."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,56 @@
+"""Bounds on what a model may ask of the machine."""
+
+import os
+from dataclasses import dataclass, fields
+
+from policyrunner.policies.errors import LimitError
+from policyrunner.tensors.errors import UsageError, did_you_mean
+
+VARIABLE = "POLICYRUNNER_LIMITS"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Limits far above real policies, which turn a hang or a memory blow-up into a quick error.
+
+    Pass `limits=Limits(nodes=500_000)` to `load`, or set `POLICYRUNNER_LIMITS=nodes=500000,nesting=32`
+    for every function and command.
+    """
+
+    file_bytes: int = 2**30  # the model with its external data
+    nodes: int = 100_000  # with subgraphs, and with functions inlined
+    nesting: int = 16  # of subgraphs and function calls
+    tensor_bytes: int = 2**29  # of one tensor, and of all constants computed at load
+    loop_iterations: int = 100_000  # of Loop nodes, in one run
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if type(value := getattr(self, field.name)) is not int or value < 1:
+                raise UsageError(f"limit {field.name}: expected a whole number from 1 up, got {value!r}")
+
+    @classmethod
+    def from_environment(cls) -> "Limits":
+        """The defaults, with what `POLICYRUNNER_LIMITS` overrides."""
+        names = [field.name for field in fields(cls)]
+        chosen = {}
+        for item in filter(str.strip, os.environ.get(VARIABLE, "").split(",")):
+            name, _, value = (part.strip() for part in item.partition("="))
+            if name not in names:
+                raise UsageError(f"{VARIABLE}: unknown limit {name!r}; {did_you_mean(name, names)}")
+            try:
+                chosen[name] = int(value)
+            except ValueError:
+                raise UsageError(f"{VARIABLE}: {name} needs a whole number, got {value!r}") from None
+        return cls(**chosen)
+
+    def error(self, name: str, subject: str) -> LimitError:
+        """The refusal for one limit."""
+        return LimitError(
+            f"{subject}, over the limit {name}={getattr(self, name)}; if the model is sound, "
+            f"raise it with {VARIABLE}={name}=N or load(limits=Limits({name}=N))"
+        )
+
+    def check(self, name: str, amount: int, where: str) -> None:
+        """Refuse an amount over the limit of that name."""
+        if amount > getattr(self, name):
+            raise self.error(name, f"{where}: {amount:,} {name.replace('_', ' ')}")
