@@ -1,0 +1,242 @@
+"""The contract: how a model is fed, and how its outputs become an action.
+
+Every setting has a dotted key, the same in TOML, in a mapping and on the command line:
+
+    inputs.TENSOR.FIELD     action.FIELD, or action.LEAF.FIELD for a Dict or Tuple space
+    mask.FIELD              joints.FIELD              observation_space, action_space
+
+A field that is None is not set. What a user overrides is a `Contract` with few fields set, and inference
+sets the rest. A complete contract has both spaces, a `role` for each input of the model, and an `output`
+and a `decode` for each leaf of the action space; there, a field left None means "nothing of the kind".
+
+Shapes and axes are those of the model for one agent: the file's own, at batch 1. Leaves are keyed as in
+`spaces.leaves`, where "" is a space that has no Dict or Tuple around it.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, TypeAlias
+
+import tomli_w
+from msgspec import Meta, Struct, field, structs
+
+from policyrunner.agents.spaces import Space, space_to_text
+
+VERSION = 1
+METADATA_KEY = "policyrunner.contract"  # where a model carries its own contract, as the text of `to_toml`
+
+Index: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
+Size: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
+Number: TypeAlias = Annotated[float, Meta(ge=-1e38, le=1e38)]
+Level: TypeAlias = Literal["known", "assumed", "ambiguous"]
+Role: TypeAlias = Literal[
+    "observation", "mask", "noise", "constant", "memory", "previous_action", "first_step", "step"
+]
+Decode: TypeAlias = Literal["as_is", "clip", "rescale", "tanh", "argmax", "threshold"]
+Scores: TypeAlias = Literal["logits", "probabilities", "values"]
+
+
+class Reason(Struct, frozen=True):
+    """Why a part of a contract is as it is."""
+
+    level: Level
+    text: str
+
+
+class Input(Struct, kw_only=True, omit_defaults=True):
+    """What one input of the model is fed. It ends up cast to the input's type and reshaped to its shape.
+
+    By `role`:
+
+    - observation: the leaves in `keys`. Each is one-hot encoded (if `one_hot` and it is a Discrete or a
+      MultiDiscrete; else such a leaf is fed as it comes), has its channels reversed (`flip_channels`) and
+      is transposed (`transpose`). Several are then flattened and joined in the order of `keys`. Joints are
+      reordered (`joints_at`), statistics applied (if there are any, unless `normalize` is false), and last
+      comes the factor `scale`.
+    - mask: the action mask (`spaces.mask_size` entries), with 1 for allowed, or 0 if `invert`.
+    - noise: standard normal noise, or zeros in deterministic mode.
+    - constant: `value` (default 0), one number for all entries or a flat list.
+    - memory: zeros at an episode's start, then what `output` gave at the step before.
+    - previous_action: zeros, then the last action's leaves in `keys` (default all), joined: indices from 0
+      (one-hot if `one_hot`), and for a Box the model's own numbers, ahead of clipping or rescaling.
+    - first_step: 1 at an episode's first step and 0 later, or the reverse if `invert`.
+    - step: `value` (default 0) plus `scale` (default 1) times the number of steps taken in the episode.
+
+    With a `window`, a memory or previous_action input holds that many past steps, oldest first.
+    """
+
+    role: Role | None = None
+    shape: tuple[Size, ...] | None = None  # in full, at batch 1; needed only where the file leaves sizes open
+    keys: tuple[str, ...] | None = None  # for an observation, None means every leaf of the space
+    one_hot: bool | None = None
+    flip_channels: bool | None = None  # RGB to BGR: the leaf's last axis if that is 3 long, else its first
+    transpose: tuple[Index, ...] | None = None  # the leaf's axes, as in numpy: (2, 0, 1) turns HWC into CHW
+    joints_at: tuple[Index, ...] | None = None  # where each run of one number per joint starts
+    normalize: bool | None = None
+    scale: Number | None = None
+    invert: bool | None = None
+    value: Number | tuple[Number, ...] | None = None
+    output: str | None = None
+    window: Size | None = None
+
+
+class Action(Struct, kw_only=True, omit_defaults=True):
+    """How one leaf of the action space is read from the flattened `output`, starting at `offset`.
+
+    The leaf and `decode` fix how many numbers are read. For a Box, one per entry:
+
+    - as_is: unchanged. Use it only where they cannot leave the bounds.
+    - clip: clipped to the bounds.
+    - rescale: clipped to `range` (default -1 to 1), which is then mapped onto the bounds.
+    - tanh: squashed, then mapped onto the bounds.
+
+    They are sampled ahead of that where `log_std` names an output, which may be `output` itself.
+
+    For a discrete leaf (the space's `start` is added to each):
+
+    - as_is: an index per branch, of any type.
+    - argmax: a score per choice, branch after branch; a MultiBinary then has two per entry. The mean over
+      `quantile_axis` of the output is taken first, if that is set.
+    - threshold: one score per entry of a MultiBinary, on above 0, or above 0.5 for probabilities.
+
+    `scores` matters for thresholds and for sampling: logits (log-probabilities too) and probabilities can be
+    sampled; values (Q-values), and scores of unknown kind, cannot. An output that the graph itself samples
+    needs none of this: its noise is drawn in stochastic mode and neutral otherwise.
+    """
+
+    output: str | None = None
+    offset: Index | None = None
+    decode: Decode | None = None
+    scores: Scores | None = None
+    quantile_axis: Index | None = None
+    range: tuple[Number, Number] | None = None
+    log_std: str | None = None
+    log_std_offset: Index | None = None
+    joints_at: tuple[Index, ...] | None = None  # (0,) where the leaf has one number per joint
+
+
+class Mask(Struct, kw_only=True, omit_defaults=True):
+    """Where action masks come from: the caller, or else the observation's leaf `key`.
+
+    Unless `use` is false, any discrete action takes a mask. It goes to the inputs with the role "mask", if
+    any, and is always enforced at the argmax as well, be that in the model or after it.
+    """
+
+    use: bool | None = None
+    key: str | None = None
+
+
+class Joints(Struct, kw_only=True, omit_defaults=True):
+    """The joints' names in each side's order. With both set, whatever has `joints_at` is reordered."""
+
+    model: tuple[str, ...] | None = None
+    env: tuple[str, ...] | None = None
+
+
+Part: TypeAlias = Input | Action | Mask | Joints
+
+
+class Contract(Struct, kw_only=True, omit_defaults=True):
+    """How a model is driven. `pr.check` shows one, and `Agent(contract=...)` overrides what it names.
+
+    `reasons` is keyed by a part ("inputs.obs", "action", "action.arm", "mask", "action_space") or by one
+    of its settings ("action.decode").
+
+    >>> Contract(action={"": Action(decode="rescale")}).settings()
+    {'action.decode': 'rescale'}
+    """
+
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    inputs: dict[str, Input] = {}
+    action: dict[str, Action] = {}
+    mask: Mask = field(default_factory=Mask)
+    joints: Joints = field(default_factory=Joints)
+    reasons: dict[str, Reason] = {}
+
+    def parts(self) -> Iterator[tuple[tuple[str, ...], Part]]:
+        """Each part with the path of its table, such as ("inputs", "obs") or ("action",)."""
+        yield from ((("inputs", name), part) for name, part in self.inputs.items())
+        yield from ((("action", key) if key else ("action",), part) for key, part in self.action.items())
+        yield ("mask",), self.mask
+        yield ("joints",), self.joints
+
+    def spaces(self) -> dict[str, str]:
+        """The spaces that are set, as text."""
+        both = {"observation_space": self.observation_space, "action_space": self.action_space}
+        return {key: space_to_text(space) for key, space in both.items() if space is not None}
+
+    def settings(self) -> dict[str, Any]:
+        """Everything that is set, by dotted key."""
+        fields = {
+            ".".join((*path, name)): value
+            for path, part in self.parts()
+            for name, value in _set(part).items()
+        }
+        return self.spaces() | fields
+
+    def overridden(self, other: "Contract") -> "Contract":
+        """A new contract in which whatever `other` sets replaces ours."""
+        return Contract(
+            observation_space=_either(other.observation_space, self.observation_space),
+            action_space=_either(other.action_space, self.action_space),
+            inputs=_merge(self.inputs, other.inputs),
+            action=_merge(self.action, other.action),
+            mask=structs.replace(self.mask, **_set(other.mask)),
+            joints=structs.replace(self.joints, **_set(other.joints)),
+            reasons=self.reasons | other.reasons,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, laid out as the TOML is, with the reasons. `Agent(contract=...)` takes it back."""
+        data: dict[str, Any] = {"version": VERSION, **self.spaces()}
+        for path, part in self.parts():
+            if fields := _set(part):
+                table = data
+                for name in path:
+                    table = table.setdefault(name, {})
+                table.update({name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()})
+        return data | {"reasons": {key: structs.asdict(reason) for key, reason in self.reasons.items()}}
+
+    def to_toml(self) -> str:
+        """The text of a contract file, with the reasons as comments."""
+        text = f"version = {VERSION}\n"
+        for key, space in self.spaces().items():
+            text += self._comment(key) + _line(key, space)
+        for path, part in self.parts():
+            if fields := _set(part):
+                key = ".".join(path)
+                text += f"\n{self._comment(key)}[{'.'.join(map(_quoted, path))}]\n"
+                text += "".join(self._comment(f"{key}.{name}") + _line(name, v) for name, v in fields.items())
+        return text
+
+    def _comment(self, key: str) -> str:
+        if (reason := self.reasons.get(key)) is None:
+            return ""
+        return f"# {reason.level}: {''.join(c if c.isprintable() else ' ' for c in reason.text)}\n"
+
+
+def _set(part: Part) -> dict[str, Any]:
+    return {name: value for name, value in structs.asdict(part).items() if value is not None}
+
+
+def _either(first: Space | None, second: Space | None) -> Space | None:
+    return second if first is None else first  # `or` would skip an empty Dict
+
+
+def _merge(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    merged = {name: copy.copy(part) for name, part in ours.items()}
+    return merged | {
+        name: structs.replace(ours.get(name, part), **_set(part)) for name, part in theirs.items()
+    }
+
+
+def _quoted(name: str) -> str:
+    return tomli_w.dumps({name: 0}).removesuffix(" = 0\n")
+
+
+def _line(name: str, value: Any) -> str:
+    """`name = value`, with a list on one line."""
+    if not isinstance(value, tuple | list):
+        return tomli_w.dumps({name: value})
+    return f"{name} = [{', '.join(_line('x', item).removeprefix('x = ').rstrip() for item in value)}]\n"
