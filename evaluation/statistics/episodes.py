@@ -1,0 +1,151 @@
+"""Statistics of one policy's episodes.
+
+Every interval is a closed form: it needs no seed, and costs at most a sort, even for a million episodes.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from policyrunner.evaluation.statistics.intervals import (
+    Floats,
+    Interval,
+    as_sample,
+    check_share,
+    mean,
+    t_quantile,
+)
+from policyrunner.tensors.errors import UsageError, did_you_mean
+
+STATISTICS = ("mean", "median", "iqm", "tail_mean", "success_rate")
+TAIL = 0.1
+
+
+def interquartile_mean(values: ArrayLike) -> float:
+    """The mean of the middle half. A quarter of the count, rounded down, is cut from each end."""
+    ordered = np.sort(as_sample(values))
+    cut = ordered.size // 4
+    return mean(ordered[cut : ordered.size - cut])
+
+
+def tail_mean(values: ArrayLike, tail: float = TAIL) -> float:
+    """The mean of the lowest share `tail` of the values (CVaR); the value at the edge counts in part."""
+    return mean(_tail_terms(as_sample(values), tail))
+
+
+def estimate(values: ArrayLike, statistic: str = "mean", *, tail: float = TAIL) -> float:
+    """One of `STATISTICS`. For "success_rate" the values are true or false."""
+    sample = _checked(values, statistic)
+    match statistic:
+        case "median":
+            return float(np.median(sample))
+        case "iqm":
+            return interquartile_mean(sample)
+        case "tail_mean":
+            return tail_mean(sample, tail)
+    return mean(sample)
+
+
+def interval(
+    values: ArrayLike,
+    statistic: str = "mean",
+    *,
+    confidence: float = 0.95,
+    tail: float = TAIL,
+    unit: str = "episodes",
+) -> Interval | None:
+    """One of `STATISTICS` with its interval, taking the values as independent draws of `unit`.
+
+    There is no interval for a single value, nor for a tail that holds fewer than two.
+
+    >>> print(interval([90.0, 100.0, 110.0]))
+    75.16 to 124.8 (95%, over episodes)
+    """
+    check_share("confidence", confidence)
+    sample = _checked(values, statistic)
+    centre = estimate(sample, statistic, tail=tail)
+    if sample.size * (tail if statistic == "tail_mean" else 1) < 2:
+        return None
+    match statistic:
+        case "mean":
+            method, bounds = "Student's t", _student(sample, centre, confidence)
+        case "median":
+            method, (bounds, confidence) = "order statistics", _order_statistics(sample, confidence)
+        case "iqm":
+            method, bounds = "Tukey-McLaughlin", _winsorized(sample, centre, confidence)
+        case "tail_mean":
+            method, bounds = "skew-corrected t", _skewed(_tail_terms(sample, tail), confidence, tail)
+        case _:
+            method, bounds = "Wilson", _wilson(centre, sample.size, confidence)
+    return Interval(*bounds, centre, confidence, unit, method)
+
+
+def _checked(values: ArrayLike, statistic: str) -> Floats:
+    if statistic not in STATISTICS:
+        raise UsageError(f"there is no statistic {statistic!r}; {did_you_mean(str(statistic), STATISTICS)}")
+    sample = as_sample(values)
+    if statistic == "success_rate" and not np.isin(sample, (0, 1)).all():
+        raise UsageError("a success rate needs values that are true or false")
+    return sample
+
+
+def _deviation(sample: Floats) -> float:
+    return math.sqrt(np.square(sample - mean(sample)).sum() / (sample.size - 1))
+
+
+def _student(sample: Floats, centre: float, confidence: float) -> tuple[float, float]:
+    half = t_quantile(confidence, sample.size - 1) * _deviation(sample) / math.sqrt(sample.size)
+    return centre - half, centre + half
+
+
+def _order_statistics(sample: Floats, confidence: float) -> tuple[tuple[float, float], float]:
+    """The narrowest pair of values that is sure enough to hold the median, whatever the distribution.
+
+    Even the extremes of a few values may not be; then the confidence that they do have is returned.
+    """
+    from scipy.special import bdtr
+
+    ordered, count = np.sort(sample), sample.size
+    coverage = 1 - 2 * bdtr(np.arange(count // 2), count, 0.5)
+    cut = max(int(np.count_nonzero(coverage >= confidence)) - 1, 0)
+    return (ordered[cut], ordered[-1 - cut]), min(confidence, float(coverage[cut]))
+
+
+def _winsorized(sample: Floats, centre: float, confidence: float) -> tuple[float, float]:
+    """A t interval for a trimmed mean, from the spread of the values pulled in to the cuts."""
+    ordered, count = np.sort(sample), sample.size
+    cut = count // 4
+    kept = count - 2 * cut
+    spread = _deviation(ordered.clip(ordered[cut], ordered[-1 - cut]))
+    half = t_quantile(confidence, kept - 1) * spread * math.sqrt((count - 1) / (kept * (kept - 1)))
+    return centre - half, centre + half
+
+
+def _tail_terms(sample: Floats, tail: float) -> Floats:
+    """A term for each value, such that their plain mean is the tail mean (Rockafellar and Uryasev)."""
+    check_share("tail", tail)
+    rank = int(sample.size * tail)
+    edge = np.partition(sample, rank)[rank]
+    return np.asarray(edge - np.maximum(edge - sample, 0) / tail)
+
+
+def _skewed(terms: Floats, confidence: float, tail: float) -> tuple[float, float]:
+    """A t interval through Hall's transformation, because a few bad episodes decide a tail."""
+    centre, spread, count = mean(terms), _deviation(terms), terms.size
+    if not spread:
+        return centre, centre
+    skew = float(np.mean(((terms - centre) / spread) ** 3))
+    quantiles = t_quantile(confidence, count * tail) * np.array([1, -1]) / math.sqrt(count)
+    # The inverse of t + skew t² / 3 + skew² t³ / 27 + skew / 6n, in a form that holds at skew 0.
+    shifted = quantiles - skew / (6 * count)
+    root = np.cbrt(1 + skew * shifted)
+    low, high = centre - spread * 3 * shifted / (root**2 + root + 1)
+    return low, high
+
+
+def _wilson(rate: float, count: int, confidence: float) -> tuple[float, float]:
+    weight = t_quantile(confidence, math.inf) ** 2 / count
+    half = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4)
+    low, high = ((rate + weight / 2 + side) / (1 + weight) for side in (-half, half))
+    return (low if rate > 0 else 0.0), (high if rate < 1 else 1.0)
