@@ -20,6 +20,7 @@ Space: TypeAlias = spaces.Space[Any]
 Path: TypeAlias = tuple[Any, ...]
 
 LEAF_TYPES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+INDEX_TYPES = (spaces.Discrete, spaces.MultiDiscrete)
 _MAX_ENTRIES = 10**7  # of a space given as text, whose bounds gymnasium allocates in full
 
 
@@ -88,6 +89,11 @@ def branches(leaf: Space) -> list[int]:
     if isinstance(leaf, spaces.MultiDiscrete):
         return [int(n) for n in leaf.nvec.flat]
     return [2] * size_of(leaf) if isinstance(leaf, spaces.MultiBinary) else []
+
+
+def encoded_size(leaf: Space, one_hot: bool | None) -> int:
+    """How many numbers a leaf gives to an input. Only a Discrete or a MultiDiscrete is one-hot encoded."""
+    return sum(branches(leaf)) if one_hot and isinstance(leaf, INDEX_TYPES) else size_of(leaf)
 
 
 def starts(leaf: Space) -> Array:
