@@ -1,0 +1,249 @@
+"""The outcome of an evaluation: a row for each episode, and where the rows came from."""
+
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policyrunner.evaluation import result_files, statistics
+from policyrunner.evaluation.statistics.episodes import TAIL
+from policyrunner.evaluation.statistics.intervals import Floats, Interval, figure, mean
+from policyrunner.policies.files import PathLike
+from policyrunner.tensors.errors import UsageError
+
+if TYPE_CHECKING:
+    from policyrunner.envs.rollout import Episode
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Episodes in the order of their seeds, as columns of equal length.
+
+    >>> result = pr.evaluate("cartpole.onnx", "CartPole-v1")  # doctest: +SKIP
+    >>> low, high = result.interval()  # doctest: +SKIP
+    >>> result.save("cartpole.json")  # doctest: +SKIP
+    """
+
+    seeds: NDArray[np.int64]
+    returns: Floats
+    lengths: NDArray[np.int64]
+    endings: list[str]  # "terminated", "truncated", or "capped" by `max_steps`
+    successes: list[bool | None]  # None where the env did not say
+    info: dict[str, list[Any]] = field(default_factory=dict)  # the chosen keys, at the last step
+    agent_returns: dict[str, list[float | None]] = field(default_factory=dict)  # of a multi-agent env
+    clipped: NDArray[np.int64] | None = None  # clipped steps, as episodes by action dimensions
+    provenance: dict[str, Any] = field(default_factory=dict)  # model, contract, backend, env, versions
+    notes: list[str] = field(default_factory=list)  # what a reader of the figures should know
+    seconds: float | None = None  # how long the episodes took to play
+
+    @classmethod
+    def from_episodes(
+        cls,
+        episodes: "Iterable[Episode]",
+        provenance: Mapping[str, Any] | None = None,
+        notes: Iterable[str] = (),
+    ) -> Self:
+        """Gather episodes, given in any order. They are read one by one and not kept."""
+        seeds, returns, lengths, clipped = array("q"), array("d"), array("q"), array("q")
+        endings: list[str] = []
+        successes: list[bool | None] = []
+        info: dict[str, list[Any]] = {}
+        agent_returns: dict[str, list[Any]] = {}
+        for row, episode in enumerate(episodes):
+            seeds.append(episode.seed)
+            returns.append(episode.total_reward)
+            lengths.append(episode.length)
+            endings.append(result_files.ENDINGS[episode.ending])
+            successes.append(episode.success)
+            _append(info, episode.info or {}, row)
+            _append(agent_returns, episode.agent_returns or {}, row)
+            if episode.clipped is not None:
+                clipped.extend(episode.clipped)
+        order = np.argsort(seeds, kind="stable")
+        return cls(
+            np.asarray(seeds)[order],
+            np.asarray(returns)[order],
+            np.asarray(lengths)[order],
+            _take(endings, order),
+            _take(successes, order),
+            {key: _take(info[key], order) for key in sorted(info)},
+            {key: _take(agent_returns[key], order) for key in sorted(agent_returns)},
+            np.reshape(clipped, (len(seeds), -1))[order] if clipped else None,
+            _plain(provenance or {}),
+            list(notes),
+        )
+
+    @classmethod
+    def load(cls, path: PathLike) -> Self:
+        """Read what `save` wrote, or what `policyrunner eval --json` printed."""
+        return cls(**result_files.read(path))
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.json` or a `.csv` file. Either loads back whole."""
+        result_files.write(self, path)
+
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __eq__(self, other: object) -> bool:
+        """The same rows and provenance, however long they took."""
+        if not isinstance(other, Result):
+            return NotImplemented
+        return self.provenance == other.provenance and self.columns() == other.columns()
+
+    @property
+    def mean(self) -> float:
+        """The mean return."""
+        return mean(self.returns) if len(self) else float("nan")
+
+    @property
+    def backend(self) -> str | None:
+        """Who ran the policy."""
+        return self.provenance.get("backend")
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of episodes that succeeded, or None if the env never said."""
+        return self.successes.count(True) / len(self) if self._tells_success else None
+
+    @property
+    def clipped_share(self) -> Floats | None:
+        """For each action dimension, the share of steps on which it was clipped to the space."""
+        return None if self.clipped is None else self.clipped.sum(0) / max(int(self.lengths.sum()), 1)
+
+    @property
+    def steps_per_second(self) -> float | None:
+        """The speed of the whole evaluation, envs included."""
+        return int(self.lengths.sum()) / self.seconds if self.seconds else None
+
+    def estimate(self, statistic: str = "mean", *, tail: float = TAIL) -> float:
+        """The "mean", "median", "iqm", "tail_mean" (of the worst share `tail`) or "success_rate"."""
+        return statistics.estimate(self._values(statistic), statistic, tail=tail)
+
+    def interval(
+        self, statistic: str = "mean", *, confidence: float = 0.95, tail: float = TAIL
+    ) -> Interval | None:
+        """`(low, high)` for a statistic that `estimate` knows, over episodes. One episode gives None."""
+        return statistics.interval(self._values(statistic), statistic, confidence=confidence, tail=tail)
+
+    def columns(self) -> dict[str, list[Any]]:
+        """The rows as one flat table, by column."""
+        clipped = [] if self.clipped is None else self.clipped.T.tolist()
+        return {
+            "seed": self.seeds.tolist(),
+            "return": self.returns.tolist(),
+            "length": self.lengths.tolist(),
+            "ending": self.endings,
+            "success": self.successes,
+            **{f"info.{key}": column for key, column in self.info.items()},
+            **{f"return.{agent}": column for agent, column in self.agent_returns.items()},
+            **{f"clipped.{dimension}": column for dimension, column in enumerate(clipped)},
+        }
+
+    def to_pandas(self) -> Any:
+        """`columns` as a DataFrame, with the provenance in its `attrs`."""
+        try:
+            import pandas
+        except ImportError:
+            raise UsageError("pandas is not installed; pip install pandas, or use columns()") from None
+        frame = pandas.DataFrame(self.columns())
+        frame.attrs["provenance"] = self.provenance
+        return frame
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary, the rows and the provenance as plain data: what a `.json` file holds."""
+        found, share = self._mean_interval(), self.clipped_share
+        return {
+            **result_files.header(self),
+            "backend": self.backend,
+            "episodes": len(self),
+            "mean": self.mean,
+            "interval": found and found.to_dict(),
+            "success_rate": self.success_rate,
+            "clipped_share": None if share is None else share.tolist(),
+            "steps_per_second": self.steps_per_second,
+            "seeds": self.seeds.tolist(),
+            "returns": self.returns.tolist(),
+            "lengths": self.lengths.tolist(),
+            "endings": self.endings,
+            "successes": self.successes,
+            "info": self.info,
+            "agent_returns": self.agent_returns,
+            "clipped": None if self.clipped is None else self.clipped.tolist(),
+        }
+
+    def __repr__(self) -> str:
+        return f"<Result of {len(self):,} episodes, mean return {figure(self.mean)}>"
+
+    def __str__(self) -> str:
+        lines = [*self._summary(), *(("note", note) for note in self.notes)]
+        return "\n".join(f"{label:<9}{text}" for label, text in lines)
+
+    @property
+    def _tells_success(self) -> bool:
+        return self.successes.count(None) < len(self)
+
+    def _values(self, statistic: str) -> Floats:
+        if statistic != "success_rate":
+            return self.returns
+        if not self._tells_success:
+            raise UsageError("no episode says whether it succeeded; the env must set info['is_success']")
+        return np.array([success is True for success in self.successes], dtype=np.float64)
+
+    def _mean_interval(self) -> Interval | None:
+        return self.interval() if len(self) and np.isfinite(self.returns).all() else None
+
+    def _summary(self) -> Iterable[tuple[str, str]]:
+        if {"model", "env", "backend"} <= self.provenance.keys():
+            yield "policy", "{model} in {env}, on {backend}".format_map(self.provenance)
+        if not len(self):
+            yield "episodes", "none"
+            return
+        endings = ", ".join(f"{count:,} {ending}" for ending, count in Counter(self.endings).most_common())
+        yield "episodes", f"{len(self):,} (seeds {self.seeds[0]} to {self.seeds[-1]}): {endings}"
+        yield "return", f"mean {figure(self.mean)}, interval {self._mean_interval() or 'unknown'}"
+        yield "", f"median {figure(float(np.median(self.returns)))}, {_span(self.returns)}"
+        yield "length", f"mean {figure(self.lengths.mean())}, {_span(self.lengths)}"
+        if self.success_rate is not None:
+            yield "success", f"{figure(self.success_rate)}, interval {self.interval('success_rate') or 'unknown'}"
+        for agent, column in self.agent_returns.items():
+            if played := [value for value in column if value is not None]:
+                yield "agent", f"{agent}: mean {figure(float(np.mean(played)))}"
+        if (share := self.clipped_share) is not None and share.any():
+            yield "clipped", " ".join(f"{part:.0%}" for part in share) + " of steps, by action dimension"
+        if speed := self.steps_per_second:
+            yield "speed", f"{speed:,.0f} steps per second ({self.seconds:.2f} s)"
+
+
+def _span(values: NDArray[Any]) -> str:
+    return f"from {figure(values.min())} to {figure(values.max())}"
+
+
+def _append(columns: dict[str, list[Any]], cells: Mapping[Any, Any], row: int) -> None:
+    """Add a row to columns that come and go; what a row lacks is None."""
+    for key, value in cells.items():
+        if str(key) not in columns:
+            columns[str(key)] = [None] * row
+        columns[str(key)].append(_plain(value))
+    for column in columns.values():
+        if len(column) == row:
+            column.append(None)
+
+
+def _take(column: list[Any], order: NDArray[np.intp]) -> list[Any]:
+    return [column[row] for row in order]
+
+
+def _plain(value: Any) -> Any:
+    """A value as JSON can hold it, so that a saved result equals the one in memory."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else repr(value)

@@ -1,0 +1,196 @@
+"""A `Result` on disk, as JSON or as CSV.
+
+The CSV file is a plain table that any tool reads. What is no row (the version, provenance and notes)
+stands as JSON in one cell of its last column, `about`.
+"""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
+
+import msgspec
+import numpy as np
+
+from policyrunner.policies.files import PathLike, check_output, check_version, read_text, replacing
+from policyrunner.tensors.errors import FileError
+
+if TYPE_CHECKING:
+    from policyrunner.evaluation.result import Result
+
+FORMAT = "policyrunner-result"
+VERSION = 1
+ENDINGS = {name: name for name in ("terminated", "truncated", "capped")}  # one string for a million rows
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Ending = Literal["terminated", "truncated", "capped"]
+_Return = float | None  # `--json` prints null for what is not finite
+_COLUMNS: dict[str, tuple[str, Any]] = {
+    "seed": ("seeds", _Count),
+    "return": ("returns", _Return),
+    "length": ("lengths", _Count),
+    "ending": ("endings", _Ending),
+    "success": ("successes", bool | None),
+}
+_REMEDY = "give a file that `policyrunner eval --out` or `Result.save` wrote"
+
+
+class _Stored(msgspec.Struct):
+    seeds: list[_Count]
+    returns: list[_Return]
+    lengths: list[_Count]
+    endings: list[_Ending]
+    successes: list[bool | None]
+    info: dict[str, list[Any]]
+    agent_returns: dict[str, list[_Return]]
+    clipped: list[list[_Count]] | None
+    provenance: dict[str, Any]
+    notes: list[str]
+    seconds: Annotated[float, msgspec.Meta(ge=0)] | None
+
+
+def header(result: "Result") -> dict[str, Any]:
+    """All of a result that is no row."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "provenance": result.provenance,
+        "notes": result.notes,
+        "seconds": result.seconds,
+    }
+
+
+def check_destination(path: PathLike, inputs: Iterable[PathLike] = ()) -> Path:
+    """Refuse, ahead of any long work, a path that a result cannot be saved to."""
+    file = check_output(path, inputs)
+    if file.suffix.lower() not in (".json", ".csv"):
+        raise FileError(f"{file}: a result is saved as JSON or CSV; end the name in .json or .csv")
+    return file
+
+
+def write(result: "Result", path: PathLike) -> None:
+    """Save a result in the format that the path's suffix names."""
+    file = check_destination(path)
+    with (
+        replacing(file) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as stream,
+    ):
+        if file.suffix.lower() == ".csv":
+            _write_table(result, stream)
+        else:
+            stream.write(json.dumps(result.to_dict()) + "\n")
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    """The fields of the result in a file."""
+    return parse(read_text(path, "result"), str(path))
+
+
+def parse(text: str, where: str) -> dict[str, Any]:
+    """The fields of the result that a JSON or CSV text holds."""
+    try:
+        data = json.loads(text) if text.lstrip().startswith(("{", "[")) else _read_table(text, where)
+        _check_header(data, where)
+        return _fields(msgspec.convert(data, _Stored), where)
+    except (ValueError, RecursionError, csv.Error, msgspec.ValidationError) as error:
+        raise FileError(f"{where}: the result is damaged ({error}); {_REMEDY}") from None
+
+
+def _check_header(data: Any, where: str) -> None:
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise FileError(f"{where}: this is no result; {_REMEDY}")
+    check_version(where, "result", data.get("version"), VERSION)
+
+
+def _fields(stored: _Stored, where: str) -> dict[str, Any]:
+    columns: list[list[Any]] = [stored.returns, stored.lengths, stored.endings, stored.successes]
+    columns += [*stored.info.values(), *stored.agent_returns.values()]
+    columns += [stored.clipped] if stored.clipped is not None else []
+    if any(len(column) != len(stored.seeds) for column in columns):
+        raise FileError(f"{where}: the result's columns differ in length; {_REMEDY}")
+    return {
+        **msgspec.structs.asdict(stored),
+        "seeds": np.array(stored.seeds, np.int64),
+        "returns": np.array(stored.returns, np.float64),
+        "lengths": np.array(stored.lengths, np.int64),
+        "clipped": np.array(stored.clipped, np.int64) if stored.clipped else None,
+    }
+
+
+def _write_table(result: "Result", stream: TextIO) -> None:
+    columns = result.columns()
+    table = csv.writer(stream)
+    table.writerow([*columns, "about"])
+    about = json.dumps({**header(result), "episodes": len(result)})
+    for row in zip(*columns.values(), strict=True) if len(result) else [[None] * len(columns)]:
+        table.writerow([*map(_cell, row), about])
+        about = ""
+
+
+def _cell(value: Any) -> str:
+    """A value as JSON, but text bare where nothing can take it for a number or a spreadsheet formula."""
+    if value is None:
+        return ""
+    if type(value) is int or (type(value) is float and value - value == 0):
+        return repr(value)
+    bare = isinstance(value, str) and value[:1].isalpha() and value.isprintable() and _value(value) == value
+    return str(value) if bare else json.dumps(value)
+
+
+def _value(cell: str) -> Any:
+    if cell in ENDINGS or not cell:
+        return ENDINGS.get(cell)
+    try:
+        return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
+    except ValueError:
+        return cell
+
+
+def _rows(text: str) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
+    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets choose their own
+    return (row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if any(row))
+
+
+def _read_table(text: str, where: str) -> dict[str, Any]:
+    rows = _rows(text)
+    names = next(rows, [])
+    if missing := [name for name in (*_COLUMNS, "about") if names.count(name) != 1]:
+        raise FileError(f"{where}: this is no result: its first row needs one column {missing[0]!r}; {_REMEDY}")
+    columns: dict[str, list[Any]] = {name: [] for name in names}
+    for number, row in enumerate(rows, 2):
+        if len(row) != len(names):
+            raise FileError(f"{where}, row {number}: {len(row)} cells under {len(names)} columns; {_REMEDY}")
+        for name, cell in zip(names, row, strict=True):
+            columns[name].append(_value(cell))
+    about = next(filter(None, columns["about"]), None)
+    _check_header(about, where)
+    assert about is not None
+    if about.get("episodes") == 0:
+        columns = {name: [] for name in names}
+    if (count := len(columns["seed"])) != about.get("episodes"):
+        raise FileError(f"{where}: {count} rows, but {about.get('episodes')!r} were saved; {_REMEDY}")
+    clipped = _group(columns, "clipped.")
+    return {
+        **about,
+        **{field: _typed(columns[name], kind, name, where) for name, (field, kind) in _COLUMNS.items()},
+        "info": _group(columns, "info."),
+        "agent_returns": _group(columns, "return."),
+        "clipped": list(zip(*(clipped[key] for key in sorted(clipped, key=int)), strict=True)) or None,
+    }
+
+
+def _typed(column: list[Any], kind: Any, name: str, where: str) -> list[Any]:
+    """Check a column here, where a bad cell can still be named by its row."""
+    for number, cell in enumerate(column, 2):
+        try:
+            msgspec.convert(cell, float if name == "return" else kind)
+        except msgspec.ValidationError:
+            raise FileError(f"{where}, row {number}: {cell!r} is no {name}; {_REMEDY}") from None
+    return column
+
+
+def _group(columns: dict[str, list[Any]], prefix: str) -> dict[str, list[Any]]:
+    return {name.removeprefix(prefix): cells for name, cells in columns.items() if name.startswith(prefix)}
