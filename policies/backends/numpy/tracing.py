@@ -1,0 +1,32 @@
+"""Runs a graph one node at a time, keeping every value."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from policyrunner.policies.errors import RunError
+from policyrunner.policies.limits import Limits
+from policyrunner.policies.ops.budget import run_context
+from policyrunner.policies.ops.kernels import Override, Routine
+from policyrunner.tensors import Array
+
+
+def trace(
+    graph: ir.Graph, feeds: Mapping[str, Array], *, limits: Limits, override: Override | None = None
+) -> dict[str, Array]:
+    """Every value of a sorted graph by name: constants, inputs, then what each node gives.
+
+    Declared shapes are ignored. Values may be views of the feeds, the constants and each other, so copy one
+    before changing it. `override` may supply the kernel of any node, in subgraphs too.
+    """
+    routine = Routine(graph, override)
+    given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+    for value in graph.inputs:
+        if (
+            value not in given
+            and value not in routine.constants
+            and (value.uses() or value.is_graph_output())
+        ):
+            raise RunError(f"input {value.name!r} was not fed")
+    values = run_context(limits).run(routine.values, given)
+    return {value.name: array for value, array in values.items() if value.name}

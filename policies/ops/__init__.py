@@ -1,0 +1,20 @@
+"""The ONNX operators, as plain numpy functions that mirror the standard, a file to a family.
+
+`kernel(node)` picks the definition for the node's opset and binds its attributes.
+"""
+
+from policyrunner.policies.ops import (  # noqa: F401  (importing a family registers it)
+    activations,
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    linear,
+    normalization,
+    recurrent,
+    reductions,
+    shapes,
+)
+from policyrunner.policies.ops.kernels import Kernel, kernel
+
+__all__ = ["Kernel", "kernel"]

@@ -1,0 +1,64 @@
+"""Turns a node's attributes into the keyword arguments of its operator, refusing what that cannot take."""
+
+from typing import Any, Literal, get_args, get_origin
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from policyrunner.policies.errors import UnsupportedError
+from policyrunner.policies.graphs import ORDINARY_TYPES
+from policyrunner.policies.ops.registry import DType, Operator
+
+
+def arguments_of(node: ir.Node, operator: Operator, schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    """The node's attributes as the operator's function takes them. Subgraphs stay graphs."""
+    parameters = operator.signature.parameters
+    arguments = {}
+    for name, found in node.attributes.items():
+        if name.startswith("_"):  # the standard leaves such names to tools, and they mean nothing
+            continue
+        if name not in schema.attributes:
+            raise UnsupportedError(f"the operator has no attribute {name!r} at opset {node.version}")
+        if (expected := schema.attributes[name].type.name) != found.type.name:
+            raise UnsupportedError(
+                f"the attribute {name!r} must be of type {expected}, not {found.type.name}"
+            )
+        annotation = parameters[name].annotation if name in parameters else None
+        arguments[name] = _convert(name, _plain(found), annotation)
+    if "outputs" in parameters:
+        arguments["outputs"] = len(node.outputs)
+    try:
+        operator.signature.bind(*node.inputs, **arguments)
+    except TypeError as error:
+        raise UnsupportedError(
+            f"its inputs and attributes do not fit opset {node.version}: {error}"
+        ) from None
+    return arguments
+
+
+def _plain(found: ir.Attr) -> Any:
+    if found.type == ir.AttributeType.TENSOR:
+        _ordinary(found.name, found.value.dtype)
+        return found.value.numpy()
+    if found.type in (ir.AttributeType.INTS, ir.AttributeType.FLOATS, ir.AttributeType.STRINGS):
+        return tuple(found.value)
+    return found.value
+
+
+def _convert(name: str, value: Any, annotation: Any) -> Any:
+    if get_origin(annotation) is Literal and value not in get_args(annotation):
+        choices = ", ".join(map(repr, get_args(annotation)))
+        raise UnsupportedError(f"{name}={value!r} is not supported; the choices are {choices}")
+    if annotation == DType:
+        return _ordinary(name, value)
+    if annotation == DType | None:
+        return _ordinary(name, value) if value else None  # code 0 is "undefined"
+    return value
+
+
+def _ordinary(name: str, code: int) -> DType:
+    if code not in ORDINARY_TYPES:
+        kind = next((kind.name for kind in ir.DataType if kind == code), code)
+        raise UnsupportedError(f"the attribute {name!r} has the unsupported type {kind}")
+    return np.dtype(ir.DataType(code).numpy())

@@ -1,0 +1,58 @@
+"""What one run may still use. It travels in a context variable, as numpy's own error state does."""
+
+import math
+from collections.abc import Iterable
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyrunner.policies.limits import Limits
+from policyrunner.tensors import Array
+
+
+@dataclass
+class Budget:
+    """The limits of a run, and the loop iterations that it has made."""
+
+    limits: Limits
+    iterations: int = 0
+
+
+_BUDGET: ContextVar[Budget] = ContextVar("budget")
+
+
+def run_context(limits: Limits) -> Context:
+    """A context to run kernels in: under these limits, and with infinities and NaN arising in silence.
+
+    Entering it costs a twentieth of what `np.errstate` does.
+    """
+    context = copy_context()
+    context.run(np.seterr, all="ignore")
+    context.run(_BUDGET.set, Budget(limits))
+    return context
+
+
+def reserve(shape: Iterable[int], dtype: np.dtype[np.generic]) -> None:
+    """Call before making an array that can be far larger than an operator's inputs."""
+    size = math.prod(map(int, shape)) * dtype.itemsize
+    _BUDGET.get().limits.check("tensor_bytes", size, "a result needs")
+
+
+def reserve_broadcast(*arrays: Array) -> None:
+    """Call before combining arrays element by element: a row and a column make a square."""
+    widest = max(array.itemsize for array in arrays)
+    if math.prod(array.size for array in arrays) * widest > _BUDGET.get().limits.tensor_bytes:
+        reserve(np.broadcast_shapes(*(array.shape for array in arrays)), np.result_type(*arrays))
+
+
+def count_iteration() -> None:
+    """Call before each turn of a loop."""
+    budget = _BUDGET.get()
+    budget.iterations += 1
+    budget.limits.check("loop_iterations", budget.iterations, "this run reached")
+
+
+def restart_count() -> None:
+    """Begin a new run in a context that is used again."""
+    _BUDGET.get().iterations = 0
