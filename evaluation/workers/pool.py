@@ -1,0 +1,192 @@
+"""Run tasks on local worker processes."""
+
+import math
+import os
+import signal
+import time
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import TYPE_CHECKING, TypeAlias
+
+import cloudpickle
+
+from policyrunner.evaluation.workers.process import Process, WorkerError
+from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError
+
+if TYPE_CHECKING:
+    from policyrunner.envs.rollout import Episode
+    from policyrunner.evaluation.workers.job import Job
+
+_LARGEST_TASK = 1024  # bounds what a slow worker can hold up
+_SMALLEST_TASK = 4  # under this, too few lanes share each decision
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """Some episodes of a job, for one worker."""
+
+    job: "Job"
+    seeds: Sequence[int]
+
+
+Outcome: TypeAlias = "tuple[Task, Episode | PolicyRunnerError]"
+
+
+def cores() -> int:
+    """How many workers this process can keep busy."""
+    if os.name != "posix":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def split(seeds: Sequence[int], workers: int) -> Iterator[Sequence[int]]:
+    """Cut seeds into tasks: large at first to fill the lanes, then smaller so that all workers end together.
+
+    >>> [len(part) for part in split(range(100), 2)]
+    [25, 19, 14, 11, 8, 6, 5, 4, 4, 4]
+    """
+    start, smallest = 0, max(1, min(_SMALLEST_TASK, len(seeds) // (4 * workers)))
+    while start < len(seeds):
+        size = min(max(math.ceil((len(seeds) - start) / (2 * workers)), smallest), _LARGEST_TASK)
+        yield seeds[start : start + size]
+        start += size
+
+
+def run_tasks(
+    tasks: Iterable[Task], workers: int, timeout: float | None = None
+) -> Generator[Outcome, None, None]:
+    """Yield each episode as it finishes, once, with its task.
+
+    A task that cannot go on yields one error in place of its remaining episodes, and the other tasks
+    continue. `tasks` is read only as workers fall idle. What a dead worker dropped is played again; an
+    episode that kills its worker twice, or that takes more than `timeout` seconds when played alone, is a
+    `WorkerError` with its seed.
+
+    Closing the generator ends all workers, so use it under `contextlib.closing`.
+    """
+    if os.name != "posix":
+        raise UsageError("workers and timeouts need Linux or macOS; here, use one worker and no timeout")
+    pool = _Pool(iter(tasks), workers, timeout or math.inf)
+    try:
+        yield from pool.run()
+    finally:
+        pool.close()
+
+
+@dataclass(eq=False)
+class _Work:
+    """What is left of a task, or of a part of it."""
+
+    task: Task
+    job: bytes
+    seeds: dict[int, None]  # an ordered set
+    crashed: bool = False  # since its last finished episode
+    deadline: float = math.inf
+
+
+class _Pool:
+    def __init__(self, tasks: Iterator[Task], size: int, timeout: float) -> None:
+        self.tasks, self.size, self.timeout = tasks, size, timeout
+        self.workers: dict[Process, _Work | None] = {}
+        self.waiting: deque[_Work] = deque()
+        self.last: tuple[Job, bytes] | None = None  # consecutive tasks mostly share their job
+        self.warned: set[str] = set()
+
+    def run(self) -> Iterator[Outcome]:
+        while True:
+            yield from self._draw()
+            self._assign()
+            if not (busy := {worker: work for worker, work in self.workers.items() if work}):
+                return
+            patience = min(work.deadline for work in busy.values()) - time.monotonic()
+            ready = wait([worker.connection for worker in busy], min(patience, 60))
+            now = time.monotonic()  # read once: the time that our caller takes is no worker's fault
+            for worker, work in busy.items():
+                if self.workers.get(worker) is not work:
+                    continue
+                if worker.connection in ready:
+                    yield from self._receive(worker, work)
+                elif now >= work.deadline:
+                    yield from self._lose(worker, work, hung=True)
+
+    def close(self) -> None:
+        while self.workers:
+            self.workers.popitem()[0].kill()
+
+    def _draw(self) -> Iterator[Outcome]:
+        """Take new tasks until there is work for every worker."""
+        free = self.size - sum(work is not None for work in self.workers.values())
+        while len(self.waiting) < free and (task := next(self.tasks, None)):
+            try:
+                if self.last is None or self.last[0] is not task.job:
+                    self.last = task.job, cloudpickle.dumps(task.job)
+            except Exception as error:  # an object's own pickling may raise anything
+                remedy = "give an env id, or a factory that holds nothing open, or use one worker"
+                yield task, UsageError(f"the job cannot be sent to a worker ({error}); {remedy}")
+            else:
+                self.waiting.append(_Work(task, self.last[1], dict.fromkeys(task.seeds)))
+
+    def _assign(self) -> None:
+        idle = [worker for worker, work in self.workers.items() if work is None]
+        while len(idle) < len(self.waiting) and len(self.workers) < self.size:
+            try:
+                idle.append(Process())  # all start before any is sent to, so that they load side by side
+            except OSError as error:
+                raise WorkerError(f"cannot start a worker ({error}); use fewer workers") from None
+            self.workers[idle[-1]] = None
+        while idle and self.waiting:
+            worker, work = idle.pop(), self.waiting.popleft()
+            self.workers[worker] = work
+            worker.send(work.job, list(work.seeds))
+
+    def _receive(self, worker: Process, work: _Work) -> Iterator[Outcome]:
+        try:
+            kind, value = worker.connection.recv()
+        except (EOFError, OSError):
+            yield from self._lose(worker, work, hung=False)
+            return
+        if kind in ("started", "episode"):
+            work.deadline = time.monotonic() + self.timeout
+        if kind == "episode":
+            del work.seeds[value.seed]
+            work.crashed = False
+            yield work.task, value
+        elif kind == "warning" and value not in self.warned:
+            self.warned.add(value)
+            warnings.warn(value, PolicyRunnerWarning, stacklevel=2)
+        elif kind == "done":
+            self.workers[worker] = None
+            if value is not None:
+                yield self._fail(work.task, value)
+
+    def _lose(self, worker: Process, work: _Work, *, hung: bool) -> Iterator[Outcome]:
+        """Lanes share a process, so an episode is blamed only once it has failed by itself."""
+        del self.workers[worker]
+        code = worker.kill()
+        if not work.seeds:
+            return
+        if not hung and not work.crashed:
+            self.waiting.appendleft(_Work(work.task, work.job, work.seeds, crashed=True))
+        elif len(work.seeds) > 1:
+            self.waiting.extendleft(_Work(work.task, work.job, {seed: None}) for seed in reversed(work.seeds))
+        else:
+            (seed,) = work.seeds
+            cause = f"passed the timeout of {self.timeout:g} s" if hung else f"killed its worker ({_death(code)})"
+            remedy = f"To play this episode alone, use --seed {seed} --episodes 1"
+            yield self._fail(work.task, WorkerError(f"the episode with seed {seed} {cause}. {remedy}", seed))
+
+    def _fail(self, task: Task, error: PolicyRunnerError) -> Outcome:
+        """Give up what is left of a task, wherever its parts are."""
+        self.waiting = deque(work for work in self.waiting if work.task is not task)
+        for worker, work in list(self.workers.items()):
+            if work and work.task is task:
+                del self.workers[worker]
+                worker.kill()
+        return task, error
+
+
+def _death(code: int) -> str:
+    return f"exit code {code}" if code >= 0 else signal.strsignal(-code) or f"signal {-code}"
