@@ -1,0 +1,84 @@
+"""Batches of observations and actions: arrays, or dicts and tuples of them, with one row for each lane."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+Batch: TypeAlias = Any
+Indices: TypeAlias = NDArray[np.intp]
+Flags: TypeAlias = NDArray[np.bool_]
+Rows: TypeAlias = int | slice | list[int] | Indices | Flags
+
+
+def allocate(space: spaces.Space[Any], size: int) -> Batch:
+    """Room for `size` members of a space. Those of no fixed shape, such as text, are held as objects."""
+    if isinstance(space, spaces.Dict):
+        return {key: allocate(part, size) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(allocate(part, size) for part in space)
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return np.zeros((size, *(space.shape or ())), space.dtype)
+    return np.empty(size, object)
+
+
+def put(batch: Batch, rows: Rows, value: Any) -> None:
+    """Copy a value into some rows."""
+    if isinstance(batch, dict):
+        for key, part in batch.items():
+            put(part, rows, value[key])
+    elif isinstance(batch, tuple):
+        for part, item in zip(batch, value, strict=True):
+            put(part, rows, item)
+    else:
+        batch[rows] = value
+
+
+def take(batch: Batch, rows: Rows) -> Batch:
+    """Some rows of a batch, which may share its memory."""
+    if isinstance(batch, Mapping):
+        return {key: take(part, rows) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(take(part, rows) for part in batch)
+    return batch[rows]
+
+
+def snapshot(batch: Batch, rows: Rows) -> Batch:
+    """Some rows of a batch, safe from later steps."""
+    return copy.deepcopy(take(batch, rows))
+
+
+def members(batch: Batch, size: int) -> Iterable[Any]:
+    """The rows of a batch, one by one."""
+    return batch if isinstance(batch, np.ndarray) else [take(batch, row) for row in range(size)]
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two batches, or two members of a space, are equal in every value."""
+    if isinstance(a, Mapping):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, tuple) or (isinstance(a, np.ndarray) and a.dtype == object):
+        return len(a) == len(b) and all(map(same, a, b))
+    return np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind == "f")
+
+
+def misfit(batch: Batch, value: Any, where: str = "the observation") -> str | None:
+    """Why `put` would change a value, by broadcasting or rounding it, or fail; None if it fits a row."""
+    if isinstance(batch, dict | tuple):
+        keys = list(batch) if isinstance(batch, dict) else range(len(batch))
+        try:
+            found = [misfit(batch[key], value[key], f"{where}[{key!r}]") for key in keys]
+        except (LookupError, TypeError):
+            return f"{where} lacks some of the entries {list(keys)} that its space declares"
+        return next(filter(None, found), None)
+    if batch.dtype == object:
+        return None
+    value = np.asarray(value)
+    if value.shape != batch.shape[1:]:
+        return f"{where} has shape {value.shape}, but its space declares {batch.shape[1:]}"
+    if value.dtype.kind == "f" and batch.dtype.kind != "f" and (value != np.round(value)).any():
+        return f"{where} holds fractions, but its space declares {batch.dtype}"
+    return None

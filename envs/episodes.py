@@ -1,0 +1,64 @@
+"""What a rollout yields."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from policyrunner.envs.batches import Flags
+
+Ending: TypeAlias = Literal["terminated", "truncated", "capped"]
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    """One finished episode.
+
+    Attributes:
+        total_reward: The rewards, summed in float64 in the order of their steps.
+        ending: "terminated" or "truncated" by the env, or "capped" by our limit on steps.
+        success: `is_success` or `success` in the last step's info, if it has either.
+        info: The chosen keys of the last step's info.
+        clipped: For each action dimension, the number of steps at which it was clipped to the space.
+        agent_returns: In an env of several agents, what each earned. `total_reward` is for them all.
+        note: Set on an episode that did not repeat when it was started again with its seed.
+    """
+
+    seed: int
+    total_reward: float
+    length: int
+    ending: Ending
+    success: bool | None = None
+    info: dict[str, Any] = field(default_factory=dict)
+    clipped: tuple[int, ...] | None = None
+    agent_returns: dict[str, float] | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    """One step of one episode. Its arrays are copies, which the caller may keep.
+
+    In an env of several agents, observations, masks, actions and info are dicts by agent.
+
+    Attributes:
+        seed: Names the episode.
+        index: The step's place in the episode, from 0.
+        obs, mask: What the action was chosen from. The mask is None if the env gives none.
+        next_obs: What the step led to: at an episode's end, its last observation and never a reset's.
+        truncated: Also true where our limit on steps cut the episode off.
+    """
+
+    seed: int
+    index: int
+    obs: Any
+    mask: Flags | None
+    action: Any
+    reward: float
+    next_obs: Any
+    terminated: bool
+    truncated: bool
+    info: dict[Any, Any]
+
+    @property
+    def done(self) -> bool:
+        """Whether this is the episode's last step."""
+        return self.terminated or self.truncated

@@ -1,0 +1,29 @@
+"""What can go wrong in making an env, and in playing it."""
+
+from policyrunner.tensors.errors import PolicyRunnerError, UsageError
+
+
+class EnvError(UsageError):
+    """An env cannot be made, or is of a kind that cannot be played."""
+
+
+class EpisodeError(PolicyRunnerError):
+    """An episode cannot go on: its env raised or misbehaved, or no action could be chosen.
+
+    `seed` names the episode. `step` counts from 0, so it is also the number of steps that succeeded.
+    """
+
+    def __init__(self, env: str, seed: int, step: int, cause: str) -> None:
+        super().__init__(
+            f"{env}, episode with seed {seed}, step {step}: {cause.rstrip('.')}. "
+            f"To play this episode alone, use --seed {seed} --episodes 1"
+        )
+        self.seed = seed
+        self.step = step
+
+
+def explain(error: BaseException) -> str:
+    """An exception from someone else's code, as part of a sentence."""
+    if isinstance(error, PolicyRunnerError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".rstrip(":. ")

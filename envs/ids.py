@@ -1,0 +1,80 @@
+"""From an id to an env, or to a message that says what is missing."""
+
+import importlib.util
+import re
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+
+from policyrunner.envs.calls import import_module
+from policyrunner.envs.errors import EnvError, explain
+from policyrunner.policies.extras import require
+from policyrunner.tensors.errors import did_you_mean
+
+ENVPOOL = "envpool:"
+
+# Ids that exist only once a package is imported: how they look, the module, and what to install.
+_FAMILIES = [
+    (r"ALE/|\w+NoFrameskip-", "ale_py", "ale-py"),
+    (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+    (r"Fetch|Hand|Adroit|(Point|Ant)Maze|FrankaKitchen", "gymnasium_robotics", "gymnasium-robotics"),
+    (r"(highway|merge|roundabout|parking|intersection|racetrack)-", "highway_env", "highway-env"),
+    (r"Panda", "panda_gym", "panda-gym"),
+    (r"dm_control/", "shimmy", "'shimmy[dm-control]'"),
+]
+
+
+def make(env_id: str, /, **kwargs: Any) -> Any:
+    """A new env from `ID`, `module:ID`, `module:function` or `pettingzoo:ID`."""
+    module, _, name = env_id.rpartition(":")
+    if module == "pettingzoo":
+        return require("pettingzoo", "pettingzoo", "a pettingzoo: id").make("parallel", name, **kwargs)
+    if module:
+        factory = getattr(import_module(module), name, None)
+        if callable(factory) and name not in gym.registry:
+            return factory(**kwargs)
+    try:
+        # The checker is for an env's author, and would slow the first step of every episode.
+        return gym.make(name, **{"disable_env_checker": True, **kwargs})
+    except (gym.error.Error, ImportError) as error:
+        raise EnvError(_why_not(name, error)) from error
+
+
+def _why_not(name: str, error: Exception) -> str:
+    newest = _newest(name)
+    if name in gym.registry:
+        return explain(error) + (f"; the current version is {newest}" if newest not in (None, name) else "")
+    if newest:
+        return f"this version is not registered; the current one is {newest}"
+    for pattern, module, package in _FAMILIES:
+        if re.match(pattern, name) and not any(re.match(pattern, known) for known in gym.registry):
+            install = "" if importlib.util.find_spec(module) else f"pip install {package}, and "
+            return f"the package {package} registers this id; {install}write it as {module}:{name}"
+    hint = did_you_mean(name, gym.registry)
+    return "no env has this id; " + (
+        hint if hint.endswith("?") else "if a package or a file of yours registers it, write MODULE:ID"
+    )
+
+
+def _newest(env_id: str) -> str | None:
+    try:
+        namespace, name, _ = parse_env_id(env_id)
+    except (gym.error.Error, ValueError):
+        return None
+    version = find_highest_version(namespace, name)
+    return None if version is None else get_env_id(namespace, name, version)
+
+
+def make_pool(env_id: str, /, **kwargs: Any) -> Any:
+    """A new EnvPool from `envpool:ID`."""
+    envpool = require("envpool", "envpool", "an envpool: id")
+    name = env_id.removeprefix(ENVPOOL)
+    if name not in envpool.list_all_envs():
+        raise EnvError(f"EnvPool has no such task; {did_you_mean(name, envpool.list_all_envs())}")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")  # of EnvPool's own spaces; nothing to act on
+        pool = envpool.make_gymnasium(name, **kwargs)
+        _ = pool.observation_space, pool.action_space
+    return pool

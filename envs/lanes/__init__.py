@@ -1,0 +1,1 @@
+"""Lanes: the one face that every kind of env shows to the rollout loop."""

@@ -1,0 +1,104 @@
+"""What the rollout loop asks of envs."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from policyrunner.envs.batches import Batch, Flags, Indices, Rows, snapshot, take
+from policyrunner.envs.errors import explain
+
+
+class Outcome(NamedTuple):
+    """What a step gave, with a row for each active lane."""
+
+    rewards: NDArray[Any]
+    terminated: Flags
+    truncated: Flags
+
+
+class LaneError(Exception):
+    """An env failed. The loop, which knows the lane's episode and step, makes an `EpisodeError` of it."""
+
+    def __init__(self, lane: int, cause: str) -> None:
+        super().__init__(cause)
+        self.lane = lane
+
+    @classmethod
+    def raised(cls, lane: int, what: str, error: Exception) -> "LaneError":
+        """An exception came out of `what`."""
+        return error if isinstance(error, cls) else cls(lane, f"{what} failed with {explain(error)}")
+
+
+class Lanes(ABC):
+    """Envs side by side. A lane is vacant, or active with one episode that began at a reset of ours.
+
+    `obs` and `masks` have a row for every lane. They are our own arrays, so envs may reuse theirs.
+    """
+
+    check_seeds = True  # whether to replay an episode's start, to learn if the env honours its seed
+
+    def __init__(self, width: int, obs: Batch) -> None:
+        self.width = width
+        self.obs = obs
+        self.masks: Flags | None = None
+        self.busy: Flags = np.zeros(width, bool)
+        self.active: Indices = np.flatnonzero(self.busy)
+        self.rows: Rows = self.active  # the active lanes as an index: a slice, which is faster, if all are
+
+    def vacancies(self) -> list[int]:
+        """The lanes in which an episode can start now. There is one at least if none is active."""
+        return np.flatnonzero(~self.busy).tolist()  # type: ignore[no-any-return]
+
+    def start(self, lanes: list[int], seeds: list[int]) -> None:
+        """Begin an episode in each of these vacant lanes."""
+        self._reset(lanes, seeds)
+        self._mark(lanes, busy=True)
+
+    def stop(self, lanes: list[int]) -> None:
+        """Vacate lanes, whether their episodes ended or were cut off."""
+        self._mark(lanes, busy=False)
+
+    def observe(self) -> tuple[Batch, Flags | None]:
+        """The observations and masks of the active lanes, good until the next step."""
+        return take(self.obs, self.rows), None if self.masks is None else self.masks[self.rows]
+
+    def last_obs(self, lane: int) -> Any:
+        """A copy of the observation that a lane's last step gave."""
+        return snapshot(self.obs, lane)
+
+    def agent_returns(self, lane: int) -> dict[str, float] | None:
+        """What each agent has earned in a lane's episode, where an env has several."""
+        return None
+
+    @abstractmethod
+    def step(self, actions: Batch) -> Outcome:
+        """Step the active lanes, with a row of `actions` for each."""
+
+    @abstractmethod
+    def info(self, lane: int) -> dict[Any, Any]:
+        """The info that a lane's last step gave."""
+
+    @abstractmethod
+    def render(self, lane: int) -> Any:
+        """What the env of a lane renders now."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the envs that were made for these lanes."""
+
+    @abstractmethod
+    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
+        """Reset the envs of these lanes, and fill their rows of `obs` and `masks`."""
+
+    def _mark(self, lanes: list[int], *, busy: bool) -> None:
+        self.busy[lanes] = busy
+        self.active = np.flatnonzero(self.busy)
+        self.rows = slice(None) if len(self.active) == self.width else self.active
+
+    def _set_masks(self, rows: Rows, masks: Flags | None) -> None:
+        if masks is not None and self.masks is None:
+            self.masks = np.ones((self.width, masks.shape[-1]), bool)
+        if self.masks is not None:
+            self.masks[rows] = True if masks is None else masks

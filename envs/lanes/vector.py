@@ -1,0 +1,167 @@
+"""Lanes of a gymnasium vector env, in any autoreset mode."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from policyrunner.envs import masks
+from policyrunner.envs.batches import Batch, Flags, allocate, put, same, take
+from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
+
+
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    """When a vector env resets a lane whose episode has ended."""
+    declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
+
+
+def seeds_each_lane(env: VectorEnv[Any, Any, Any]) -> bool:
+    """Whether a vector env is made of single envs, so that it heeds seed lists and reset masks."""
+    return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+
+
+def lane_info(info: Mapping[str, Any], lane: int) -> dict[str, Any]:
+    """One lane's entries in the info of a vector env."""
+    found = {}
+    for key, values in info.items():
+        is_flag = key.startswith("_") and key[1:] in info
+        if is_flag or (f"_{key}" in info and not info[f"_{key}"][lane]):
+            continue
+        if isinstance(values, Mapping):
+            found[key] = lane_info(values, lane)
+        else:
+            found[key] = values[lane] if isinstance(values, list | tuple) or np.ndim(values) else values
+    return found
+
+
+class VectorLanes(Lanes):
+    """An episode counts only if it began at a reset of ours, which makes the autoreset modes alike.
+
+    A vector env steps all its lanes, so vacant ones idle through episodes that nobody counts. Where a single
+    lane cannot safely be reset (native envs ignore reset masks, and some wrappers refuse them), episodes are
+    played in waves: all lanes start together, and the next wave waits for the last of them.
+    """
+
+    def __init__(self, env: VectorEnv[Any, Any, Any], *, masked: bool, owned: bool) -> None:
+        super().__init__(env.num_envs, allocate(env.single_observation_space, env.num_envs))
+        self._env = env
+        self._owned = owned
+        self._mode = autoreset_mode(env)
+        self._seeded = self.check_seeds = seeds_each_lane(env)
+        self._refills = self._seeded and (env is env.unwrapped or self._mode == AutoresetMode.DISABLED)
+        self._read_masks = masks.vector_reader(env) if masked else None
+        self._info: Mapping[str, Any] = {}
+        self._ended: Flags = np.zeros(self.width, bool)  # at the last step, and not reset since
+        self._idle_actions = allocate(env.single_action_space, self.width)
+        put(self._idle_actions, slice(None), _any_member(env.single_action_space))
+        # Without shared memory, the workers of an AsyncVectorEnv do not drop a pending autoreset when they
+        # are reset, and would replace our seeded episode. Such a lane is left to take that step first.
+        self._resets_twice = self._mode == AutoresetMode.NEXT_STEP and not getattr(
+            env.unwrapped, "shared_memory", True
+        )
+        self._fresh = True
+
+    def vacancies(self) -> list[int]:
+        if len(self.active) and not self._refills:
+            return []
+        if not self._resets_twice:
+            return super().vacancies()
+        try:
+            if self._fresh:  # only a step shows which autoresets are pending
+                self._reset_lanes(np.ones(self.width, bool), None)
+                self._step(self._fill(None))
+            if self._ended.all() and not len(self.active):
+                self._step(self._fill(None))
+        except Exception as error:
+            raise LaneError.raised(0, "the vector env's reset", error) from error
+        return [lane for lane in super().vacancies() if not self._ended[lane]]
+
+    def step(self, actions: Batch) -> Outcome:
+        try:
+            if self._mode == AutoresetMode.DISABLED and self._ended.any():
+                self._reset_lanes(self._ended.copy(), None)
+            rewards, terminated, truncated = self._step(self._fill(actions))
+        except LaneError:
+            raise
+        except Exception as error:
+            what = "the vector env's step, for this or another of its episodes,"
+            raise LaneError.raised(self.active[0], what, error) from error
+        return Outcome(rewards[self.rows], terminated[self.rows], truncated[self.rows])
+
+    def info(self, lane: int) -> dict[Any, Any]:
+        info = lane_info(self._info, lane)
+        final: dict[str, Any] | None = info.get("final_info") if self._ended[lane] else None
+        return info if final is None else final
+
+    def last_obs(self, lane: int) -> Any:
+        if self._ended[lane] and "final_obs" in self._info:
+            return copy.deepcopy(take(self._info["final_obs"], lane))
+        return super().last_obs(lane)
+
+    def render(self, lane: int) -> Any:
+        frames = self._env.render()
+        return None if frames is None else frames[lane]
+
+    def close(self) -> None:
+        if self._owned:
+            self._env.close()
+
+    def _reset(self, lanes: list[int], seeds: list[int]) -> None:
+        by_lane = dict(zip(lanes, seeds, strict=True))
+        chosen = np.isin(np.arange(self.width), lanes) if len(self.active) else np.ones(self.width, bool)
+        try:
+            self._reset_lanes(chosen, list(map(by_lane.get, range(self.width))) if self._seeded else seeds[0])
+        except Exception as error:
+            raise LaneError.raised(lanes[0], "the vector env's reset", error) from error
+
+    def _reset_lanes(self, chosen: Flags, seed: Any) -> None:
+        options = None if chosen.all() else {"reset_mask": chosen.copy()}
+        obs, info = self._env.reset(seed=seed, options=options)
+        if not self._seeded and not same(take(obs, ~chosen), take(self.obs, ~chosen)) and options is not None:
+            raise LaneError(
+                self.active[0],
+                "the vector env neither resets its lanes itself nor heeds a reset_mask; "
+                "make it with another autoreset_mode",
+            )
+        put(self.obs, chosen, take(obs, chosen))
+        if self._read_masks:
+            found = self._read_masks(obs, info)
+            self._set_masks(chosen, None if found is None else found[chosen])
+        self._fresh = False
+        if not self._resets_twice:
+            self._ended[chosen] = False
+
+    def _step(self, actions: Batch) -> Outcome:
+        obs, rewards, terminated, truncated, self._info = self._env.step(actions)
+        put(self.obs, slice(None), obs)
+        if self._read_masks:
+            self._set_masks(slice(None), self._read_masks(obs, self._info))
+        outcome = Outcome(np.asarray(rewards), np.asarray(terminated, bool), np.asarray(truncated, bool))
+        if outcome.rewards.shape != (self.width,):
+            raise ValueError(f"rewards of shape {outcome.rewards.shape}, not one for each env")
+        self._ended = outcome.terminated | outcome.truncated
+        return outcome
+
+    def _fill(self, actions: Batch | None) -> Batch:
+        """Actions for all lanes: a legal one for each that idles."""
+        if len(self.active) == self.width:
+            return actions
+        filled, space = copy.deepcopy(self._idle_actions), self._env.single_action_space
+        if self.masks is not None and isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+            branches = np.split(self.masks, np.cumsum(sizes)[:-1], axis=1)
+            first = np.stack([branch.argmax(axis=1) for branch in branches], axis=1)
+            filled[...] = first.reshape(filled.shape) + space.start
+        if actions is not None:
+            put(filled, self.active, actions)
+        return filled
+
+
+def _any_member(space: spaces.Space[Any]) -> Any:
+    space = copy.deepcopy(space)  # sampling advances a space's generator, which is the caller's
+    space.seed(0)
+    return space.sample()

@@ -1,0 +1,211 @@
+"""The rollout loop: one batched decision, then one step of every active lane."""
+
+import copy
+import dataclasses
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from policyrunner.agents.errors import DecisionError
+from policyrunner.envs.batches import Batch, Flags, snapshot, take
+from policyrunner.envs.episodes import Ending, Episode, Step
+from policyrunner.envs.errors import EpisodeError
+from policyrunner.envs.lanes.base import LaneError, Outcome
+from policyrunner.envs.source import EnvSource
+from policyrunner.envs.witness import Witness
+from policyrunner.tensors.errors import UsageError
+
+if TYPE_CHECKING:
+    from policyrunner.envs.team import Player
+
+DEFAULT_MAX_STEPS = 108_000  # half an hour of Atari, for envs that set no limit
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse what is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} is {value!r}; expected a whole number of at least {least}")
+
+
+class Loop:
+    """Plays one episode for each seed, and closes its envs on leaving a `with` block.
+
+    The agent's ids are the lanes. All bookkeeping is by arrays, so a step costs no Python for each lane.
+    """
+
+    def __init__(
+        self,
+        agent: "Player",
+        source: EnvSource,
+        seeds: Sequence[int],
+        *,
+        lanes: int | None = None,
+        max_steps: int | None = None,
+        reuse_envs: bool = False,
+        info_keys: Sequence[str] = (),
+    ) -> None:
+        for name, value in (("lanes", lanes), ("max_steps", max_steps)):
+            if value is not None:
+                check_count(name, value)
+        self._agent = copy.copy(agent)  # the caller's keeps its memory and its noise
+        self._source = source
+        self._schedule = seeds
+        self._started = 0
+        self._cap = max_steps or source.step_limit or DEFAULT_MAX_STEPS
+        self._info_keys = info_keys
+        self.lanes = source.open(max(len(seeds), 1), lanes, reuse_envs=reuse_envs, masked=agent.takes_mask)
+        self._seeds = [0] * self.lanes.width
+        self._totals = np.zeros(self.lanes.width)
+        self._clipped: Any = None
+        self._tick = 0  # steps of the loop; an episode's length is the ticks since it began
+        self._began = np.zeros(self.lanes.width, np.int64)
+        self._next_cap = self._cap  # no episode reaches its cap before this tick
+        self._witness: Witness | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lanes.close()
+
+    def run(self, *, steps: bool) -> Iterator[Step | Episode]:
+        """Yield each episode as it finishes, and before that, if asked, each of its steps."""
+        try:
+            while self._fill():
+                obs, masks = self.lanes.observe()
+                actions = self._decide(obs, masks)
+                if steps:
+                    seen = copy.deepcopy((obs, masks, actions))  # an env may change its action in place
+                outcome = self._step(actions)
+                done = self._done(outcome)
+                if steps:
+                    yield from self._steps(*seen, outcome, done)
+                if np.count_nonzero(done):
+                    yield from self._finish(outcome, done)
+        except LaneError as error:
+            raise self._error(error.lane, str(error)) from error.__cause__
+
+    def _fill(self) -> bool:
+        """Start episodes where lanes are vacant; returns whether any is in play."""
+        lanes = self.lanes
+        if self._started < len(self._schedule) and len(lanes.active) < lanes.width:
+            vacant = lanes.vacancies()
+            seeds = [int(seed) for seed in self._schedule[self._started : self._started + len(vacant)]]
+            if seeds:
+                self._start(vacant[: len(seeds)], seeds)
+        return len(lanes.active) > 0
+
+    def _start(self, vacant: list[int], seeds: list[int]) -> None:
+        for lane, seed in zip(vacant, seeds, strict=True):
+            self._seeds[lane] = seed
+        self._totals[vacant] = 0.0
+        self._began[vacant] = self._tick
+        if self._clipped is not None:
+            self._clipped[vacant] = 0
+        self.lanes.start(vacant, seeds)
+        self._agent.reset(vacant, seeds)
+        if not self._started and self.lanes.check_seeds and self._source.render_mode is None:
+            self._witness = Witness(self.lanes, vacant[0], seeds[0], to_the_end=self._source.owned)
+        self._started += len(seeds)
+
+    def _decide(self, obs: Batch, masks: Flags | None) -> Batch:
+        lanes = self.lanes
+        try:
+            ids = None if len(lanes.active) == lanes.width else lanes.active.tolist()
+            actions = self._agent.act_batch(obs, ids, masks)
+        except DecisionError as error:
+            at_fault = [lane for lane in lanes.active.tolist() if lane in error.ids]
+            raise self._error(min(at_fault, key=self._seeds.__getitem__), error.cause) from error
+        if (clipped := self._agent.clipped) is not None:
+            if self._clipped is None:
+                self._clipped = np.zeros((lanes.width, *clipped.shape[1:]), np.int64)
+            self._clipped[lanes.rows] += clipped
+        return actions
+
+    def _step(self, actions: Batch) -> Outcome:
+        lanes, witness = self.lanes, self._witness
+        if witness and witness.watching:
+            row = int(np.searchsorted(lanes.active, witness.lane))
+            action = snapshot(actions, [row])
+            rewards, terminated, truncated = outcome = lanes.step(actions)
+            witness.watch(action, rewards[row], terminated[row] or truncated[row])
+        else:
+            outcome = lanes.step(actions)
+        finite = np.isfinite(outcome.rewards)
+        if np.count_nonzero(finite) < len(finite):
+            row = int(finite.argmin())
+            raise LaneError(lanes.active[row], f"the reward is {outcome.rewards[row]}; correct the env")
+        self._totals[lanes.rows] += outcome.rewards
+        self._tick += 1
+        return outcome
+
+    def _done(self, outcome: Outcome) -> Flags:
+        done = outcome.terminated | outcome.truncated
+        if self._tick >= self._next_cap:
+            began = self._began[self.lanes.rows]
+            done |= self._tick - began >= self._cap
+            self._next_cap = int(began[~done].min(initial=self._tick)) + self._cap
+        return done
+
+    def _steps(
+        self, obs: Batch, masks: Flags | None, actions: Batch, outcome: Outcome, done: Flags
+    ) -> Iterator[Step]:
+        for row, lane in enumerate(self.lanes.active.tolist()):
+            terminated = bool(outcome.terminated[row])
+            yield Step(
+                seed=self._seeds[lane],
+                index=self._tick - int(self._began[lane]) - 1,
+                obs=take(obs, row),
+                mask=None if masks is None else masks[row],
+                action=take(actions, row),
+                reward=float(outcome.rewards[row]),
+                next_obs=self.lanes.last_obs(lane),
+                terminated=terminated,
+                truncated=bool(outcome.truncated[row] or (done[row] and not terminated)),
+                info=_kept(self.lanes.info(lane)),
+            )
+
+    def _finish(self, outcome: Outcome, done: Flags) -> list[Episode]:
+        over = self.lanes.active[done].tolist()
+        endings: list[Ending] = [
+            "terminated" if terminated else "truncated" if truncated else "capped"
+            for terminated, truncated in zip(outcome.terminated[done], outcome.truncated[done], strict=True)
+        ]
+        episodes = list(map(self._episode, over, endings))
+        self.lanes.stop(over)
+        if witness := self._witness:
+            witness.watching &= witness.lane not in over
+            if self._started == len(self._schedule) and not len(self.lanes.active):
+                episodes[-1] = dataclasses.replace(episodes[-1], note=witness.verdict())
+                self.lanes.stop(self.lanes.active.tolist())
+        return episodes
+
+    def _episode(self, lane: int, ending: Ending) -> Episode:
+        info = self.lanes.info(lane)
+        success = info.get("is_success", info.get("success"))
+        return Episode(
+            seed=self._seeds[lane],
+            total_reward=float(self._totals[lane]),
+            length=self._tick - int(self._began[lane]),
+            ending=ending,
+            success=bool(success) if success is not None and np.size(success) == 1 else None,
+            info={key: _plain(info[key]) for key in self._info_keys if key in info},
+            clipped=None if self._clipped is None else tuple(self._clipped[lane].ravel().tolist()),
+            agent_returns=self.lanes.agent_returns(lane),
+        )
+
+    def _error(self, lane: int, cause: str) -> EpisodeError:
+        return EpisodeError(self._source.name, self._seeds[lane], self._tick - int(self._began[lane]), cause)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else _kept(value)
+
+
+def _kept(value: Any) -> Any:
+    """A copy of an info's dicts and arrays. Other objects, which may be whole simulators, are shared."""
+    if isinstance(value, dict):
+        return {key: _kept(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, np.ndarray | list) else value

@@ -1,0 +1,256 @@
+"""Where envs come from: an id, a factory, or an env that the caller owns."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, auto
+from typing import Any, TypeAlias
+
+from gymnasium import Space
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from policyrunner.envs import atari as atari_games
+from policyrunner.envs import calls, ids
+from policyrunner.envs.calls import parse_kwargs
+from policyrunner.envs.errors import EnvError, explain
+from policyrunner.envs.lanes.base import Lanes
+from policyrunner.envs.lanes.parallel import ParallelLanes, is_parallel
+from policyrunner.envs.lanes.pool import PoolLanes, is_pool
+from policyrunner.envs.lanes.single import SingleLanes, Stock
+from policyrunner.envs.lanes.vector import VectorLanes, seeds_each_lane
+from policyrunner.policies.errors import MissingExtraError
+
+__all__ = ["EnvLike", "EnvSource", "Wrapper", "parse_kwargs"]
+
+EnvLike: TypeAlias = Any  # an id, a factory, or an env of gymnasium, EnvPool or PettingZoo
+Wrapper: TypeAlias = Callable[[Any], Any] | str
+
+DEFAULT_LANES = 32
+
+
+class _Kind(Enum):
+    SINGLE = auto()
+    VECTOR = auto()
+    POOL = auto()
+    PARALLEL = auto()
+
+
+class EnvSource:
+    """A recipe for envs, and what one of them showed when it was made for a look.
+
+    Args:
+        env: An id (`ID`, `module:ID`, `module:function`, `envpool:ID` or `pettingzoo:ID`), a factory, or
+            an env, vector env, EnvPool or PettingZoo parallel env, which stays the caller's to close.
+        env_kwargs: Arguments for the id's constructor, or for the factory.
+        wrappers: Callables from env to env, or `'module:Class(k=v)'`; the first is innermost.
+        atari: Apply the standard Atari preprocessing, under the wrappers.
+
+    Attributes:
+        observation_space, action_space: Of one env. With several agents, those of the first.
+        agent_spaces: For PettingZoo, each agent's observation and action space; otherwise None.
+        owned: Whether envs are made here, and so closed here.
+        step_limit: The env's own limit on an episode, if it declares one.
+        notes: Why episode seeds cannot hold, as far as is known before playing. See also `Episode.note`.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Iterable[Wrapper] | None = (),
+        atari: bool = False,
+    ) -> None:
+        self._kwargs = _checked_kwargs(env_kwargs)
+        self._wrappers = _checked_wrappers(wrappers)
+        self._origin = env
+        self._pool_by_id = isinstance(env, str) and env.startswith(ids.ENVPOOL)
+        self._atari = atari and not self._pool_by_id  # EnvPool's games come preprocessed
+        self.owned = isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+        self.name = env if isinstance(env, str) else calls.label(env) if self.owned else _name_of(env)
+        if self._pool_by_id and "seed" in self._kwargs:
+            raise EnvError(f"{self.name}: episodes get their seeds from --seed; drop the env argument")
+        if self.owned:
+            with contextlib.closing(self._make_pool([0]) if self._pool_by_id else self.make()) as sample:
+                self._look_at(sample)
+        elif self._kwargs or atari:
+            raise EnvError(
+                f"{self.name}: this env is already made; env_kwargs and atari need an id or a factory"
+            )
+        else:
+            with self._blame("cannot wrap the env"):
+                self._origin = self._wrap(self._checked(env))
+            self._look_at(self._origin)
+
+    @property
+    def portable(self) -> bool:
+        """Whether other processes can share the episodes. Pools from a factory would all play the same ones."""
+        return self.owned and (self._kind is not _Kind.POOL or self._pool_by_id)
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether, as far as is known before playing, a seed fixes its episode."""
+        return not self.notes
+
+    def describe(self) -> dict[str, Any]:
+        """The recipe as plain data, for the record."""
+        kwargs = {key: _plain(value) for key, value in self._kwargs.items()}
+        wrappers = [calls.label(wrapper) for wrapper in self._wrappers]
+        return {"name": self.name, "kwargs": kwargs, "wrappers": wrappers, "atari": self._atari}
+
+    def make(self, **extra: Any) -> Any:
+        """A new env, wrapped, for the caller to close. Only an `owned` source can make one."""
+        with self._blame("cannot make the env"):
+            env = self._make_bare({**self._kwargs, **extra})
+        with self._blame("cannot wrap the env"), contextlib.ExitStack() as on_failure:
+            on_failure.callback(env.close)
+            env = self._wrap(atari_games.preprocess(env) if self._atari else env)
+            on_failure.pop_all()
+        return env
+
+    def rendering(self, mode: str) -> "EnvSource":
+        """This source with its envs made in a render mode."""
+        if self.render_mode == mode:
+            return self
+        if not isinstance(self._origin, str):
+            raise EnvError(
+                f"{self.name}: to be seen this way, the env must be made with render_mode={mode!r}"
+            )
+        if mode not in self.metadata.get("render_modes", ()):
+            raise EnvError(f"{self.name}: the env has no render mode {mode!r}, so it cannot be seen this way")
+        kwargs = {**self._kwargs, "render_mode": mode}
+        return EnvSource(self._origin, env_kwargs=kwargs, wrappers=self._wrappers, atari=self._atari)
+
+    def open(self, episodes: int, lanes: int | None, *, reuse_envs: bool, masked: bool) -> Lanes:
+        """Lanes for that many episodes. An env that comes ready-made brings its own number of them."""
+        space, owned = self.observation_space, self.owned
+        if self._pool_by_id:
+            width = min(episodes, lanes or self._kwargs.get("num_envs") or DEFAULT_LANES)
+            return PoolLanes(self._make_pool, width, space, masked=masked, owned=True)
+        if self._kind is _Kind.POOL:
+            the_pool = functools.cache(self.make) if owned else lambda: self._origin
+            return PoolLanes(lambda _: the_pool(), self._num_envs, space, masked=masked, owned=owned)
+        if type(self._origin) is SyncVectorEnv:  # its envs are at hand, and so are their unmerged infos
+            return SingleLanes(Stock(list(self._origin.envs)), space, masked=masked)
+        if self._kind is _Kind.VECTOR:
+            return VectorLanes(self.make() if owned else self._origin, masked=masked, owned=owned)
+        width = 1 if self.render_mode == "human" else min(episodes, lanes or DEFAULT_LANES)
+        stock = Stock([None] * width, self.make, reuse=reuse_envs) if owned else Stock([self._origin])
+        return (
+            ParallelLanes(stock) if self._kind is _Kind.PARALLEL else SingleLanes(stock, space, masked=masked)
+        )
+
+    def _make_bare(self, kwargs: dict[str, Any]) -> Any:
+        if self._pool_by_id:
+            return ids.make_pool(self._origin, **kwargs)
+        by_id = isinstance(self._origin, str)
+        if self._atari:
+            atari_games.register()
+            kwargs = {**atari_games.EMULATOR_KWARGS, **kwargs} if by_id else kwargs
+        return self._checked(ids.make(self._origin, **kwargs) if by_id else self._origin(**kwargs))
+
+    def _make_pool(self, seeds: list[int]) -> Any:
+        return self.make(num_envs=len(seeds), batch_size=len(seeds), seed=seeds)
+
+    def _wrap(self, env: Any) -> Any:
+        return functools.reduce(lambda inner, wrapper: self._checked(wrapper(inner)), self._wrappers, env)
+
+    def _checked(self, env: Any) -> Any:
+        if hasattr(type(env), "agent_iter"):
+            raise EnvError("this PettingZoo env takes turns (AEC); use its parallel_env")
+        if hasattr(type(env), "env_method"):
+            raise EnvError("this is a Stable-Baselines3 VecEnv; pass an id, a factory or a gymnasium env")
+        if not all(hasattr(env, name) for name in ("reset", "step", "close", "action_space")):
+            raise EnvError(
+                f"got {type(env).__name__} in place of an env; give an id such as 'CartPole-v1', "
+                "an env, or a function that returns one"
+            )
+        return env
+
+    @contextlib.contextmanager
+    def _blame(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except MissingExtraError:
+            raise
+        except Exception as error:
+            raise EnvError(f"{self.name}: {what}: {explain(error)}") from error
+
+    def _look_at(self, env: Any) -> None:
+        self.metadata: dict[str, Any] = dict(getattr(env, "metadata", None) or {})
+        self.render_mode: str | None = getattr(env, "render_mode", None)
+        self.step_limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None
+        self.notes: tuple[str, ...] = ()
+        self._kind = _kind_of(env)
+        with self._blame("cannot use the env"):
+            if self._kind is _Kind.PARALLEL:
+                names = env.possible_agents
+                self.agent_spaces = {
+                    name: (env.observation_space(name), env.action_space(name)) for name in names
+                }
+                spaces = self.agent_spaces[names[0]]
+            elif self._kind is _Kind.SINGLE:
+                spaces = env.observation_space, env.action_space
+            else:
+                spaces = env.single_observation_space, env.single_action_space
+                self._look_at_vector(env)
+        self.observation_space: Space[Any] = spaces[0]
+        self.action_space: Space[Any] = spaces[1]
+
+    def _look_at_vector(self, env: Any) -> None:
+        self._num_envs: int = env.num_envs
+        if self._kind is _Kind.POOL:
+            config = env.unwrapped.config
+            if env.unwrapped.is_async or config["max_num_players"] > 1:
+                raise EnvError("a pool must be synchronous (no batch_size) and have one player in each env")
+            self.step_limit = config["max_episode_steps"] if config["max_episode_steps"] < 2**31 - 1 else None
+        if self._kind is _Kind.POOL and not self._pool_by_id:
+            self.notes = (
+                "a pool that is already made ignores seeds, so no episode can be rerun alone; "
+                "give its id as 'envpool:ID' instead",
+            )
+        elif self._kind is _Kind.VECTOR and not seeds_each_lane(env):
+            self.notes = (
+                "this vector env cannot seed its episodes one by one, so they depend on its number of envs "
+                "and none can be rerun alone; give an id, or a SyncVectorEnv or AsyncVectorEnv, instead",
+            )
+
+
+def _kind_of(env: Any) -> _Kind:
+    if is_pool(getattr(env, "unwrapped", env)):
+        return _Kind.POOL
+    if isinstance(env, VectorEnv):
+        return _Kind.VECTOR
+    return _Kind.PARALLEL if is_parallel(env) else _Kind.SINGLE
+
+
+def _name_of(env: Any) -> str:
+    return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
+
+
+def _checked_kwargs(kwargs: Any) -> dict[str, Any]:
+    if kwargs is not None and not (
+        isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)
+    ):
+        raise EnvError(f"env_kwargs is {kwargs!r}; expected a dict such as {{'g': 9.81}}")
+    return dict(kwargs or {})
+
+
+def _checked_wrappers(wrappers: Any) -> list[Callable[[Any], Any]]:
+    alone = isinstance(wrappers, str) or not isinstance(wrappers, Iterable)
+    listed = [] if wrappers is None else [wrappers] if alone else list(wrappers)
+    for wrapper in listed:
+        if not isinstance(wrapper, str) and not callable(wrapper):
+            raise EnvError(
+                f"wrapper {wrapper!r}: expected a callable from env to env, or 'module:Class(k=v)'"
+            )
+    return [calls.parse_wrapper(wrapper) if isinstance(wrapper, str) else wrapper for wrapper in listed]
+
+
+def _plain(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return value.tolist() if hasattr(value, "tolist") else repr(value)
