@@ -1,6 +1,5 @@
 """The outcome of an evaluation: a row for each episode, and where the rows came from."""
 
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from policyrunner.evaluation import result_files, statistics
+from policyrunner.evaluation.result_rows import Rows, plain
 from policyrunner.evaluation.statistics.episodes import TAIL
 from policyrunner.evaluation.statistics.intervals import Floats, Interval, figure, mean
 from policyrunner.policies.files import PathLike
 from policyrunner.tensors.errors import UsageError
 
 if TYPE_CHECKING:
-    from policyrunner.envs.rollout import Episode
+    from policyrunner.envs.episodes import Episode
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,34 +48,18 @@ class Result:
         notes: Iterable[str] = (),
     ) -> Self:
         """Gather episodes, given in any order. They are read one by one and not kept."""
-        seeds, returns, lengths, clipped = array("q"), array("d"), array("q"), array("q")
-        endings: list[str] = []
-        successes: list[bool | None] = []
-        info: dict[str, list[Any]] = {}
-        agent_returns: dict[str, list[Any]] = {}
-        for row, episode in enumerate(episodes):
-            seeds.append(episode.seed)
-            returns.append(episode.total_reward)
-            lengths.append(episode.length)
-            endings.append(result_files.ENDINGS[episode.ending])
-            successes.append(episode.success)
-            _append(info, episode.info or {}, row)
-            _append(agent_returns, episode.agent_returns or {}, row)
-            if episode.clipped is not None:
-                clipped.extend(episode.clipped)
-        order = np.argsort(seeds, kind="stable")
-        return cls(
-            np.asarray(seeds)[order],
-            np.asarray(returns)[order],
-            np.asarray(lengths)[order],
-            _take(endings, order),
-            _take(successes, order),
-            {key: _take(info[key], order) for key in sorted(info)},
-            {key: _take(agent_returns[key], order) for key in sorted(agent_returns)},
-            np.reshape(clipped, (len(seeds), -1))[order] if clipped else None,
-            _plain(provenance or {}),
-            list(notes),
-        )
+        rows = Rows()
+        for episode in episodes:
+            rows.add(episode)
+        return cls.from_rows(rows, provenance or {}, notes)
+
+    @classmethod
+    def from_rows(
+        cls, rows: Rows, provenance: Mapping[str, Any], notes: Iterable[str], seconds: float | None = None
+    ) -> Self:
+        """Finish what was gathered episode by episode."""
+        told = [*notes, *filter(None, [rows.note])]
+        return cls(**rows.columns(), provenance=plain(provenance), notes=told, seconds=seconds)
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
@@ -209,7 +193,10 @@ class Result:
         yield "", f"median {figure(float(np.median(self.returns)))}, {_span(self.returns)}"
         yield "length", f"mean {figure(self.lengths.mean())}, {_span(self.lengths)}"
         if self.success_rate is not None:
-            yield "success", f"{figure(self.success_rate)}, interval {self.interval('success_rate') or 'unknown'}"
+            yield (
+                "success",
+                f"{figure(self.success_rate)}, interval {self.interval('success_rate') or 'unknown'}",
+            )
         for agent, column in self.agent_returns.items():
             if played := [value for value in column if value is not None]:
                 yield "agent", f"{agent}: mean {figure(float(np.mean(played)))}"
@@ -221,29 +208,3 @@ class Result:
 
 def _span(values: NDArray[Any]) -> str:
     return f"from {figure(values.min())} to {figure(values.max())}"
-
-
-def _append(columns: dict[str, list[Any]], cells: Mapping[Any, Any], row: int) -> None:
-    """Add a row to columns that come and go; what a row lacks is None."""
-    for key, value in cells.items():
-        if str(key) not in columns:
-            columns[str(key)] = [None] * row
-        columns[str(key)].append(_plain(value))
-    for column in columns.values():
-        if len(column) == row:
-            column.append(None)
-
-
-def _take(column: list[Any], order: NDArray[np.intp]) -> list[Any]:
-    return [column[row] for row in order]
-
-
-def _plain(value: Any) -> Any:
-    """A value as JSON can hold it, so that a saved result equals the one in memory."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value if value is None or isinstance(value, str | int | float) else repr(value)

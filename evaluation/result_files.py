@@ -158,7 +158,9 @@ def _read_table(text: str, where: str) -> dict[str, Any]:
     rows = _rows(text)
     names = next(rows, [])
     if missing := [name for name in (*_COLUMNS, "about") if names.count(name) != 1]:
-        raise FileError(f"{where}: this is no result: its first row needs one column {missing[0]!r}; {_REMEDY}")
+        raise FileError(
+            f"{where}: this is no result: its first row needs one column {missing[0]!r}; {_REMEDY}"
+        )
     columns: dict[str, list[Any]] = {name: [] for name in names}
     for number, row in enumerate(rows, 2):
         if len(row) != len(names):

@@ -44,3 +44,9 @@ MaxSteps = Annotated[
     int | None,
     Option("--max-steps", min=1, help="Cap on an episode.", show_default="the env's limit, else 108,000"),
 ]
+ReuseEnvs = Annotated[
+    bool, Option("--reuse-envs", help="Keep each lane's env for its next episode; for costly envs.")
+]
+Timeout = Annotated[
+    float | None, Option("--timeout", metavar="SECONDS", help="Report an episode that takes longer as hung.")
+]

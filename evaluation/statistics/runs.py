@@ -112,7 +112,9 @@ def _tasks(scores: Scores) -> dict[Any, Floats]:
         try:
             matrix = np.asarray(scores, dtype=np.float64)
         except (TypeError, ValueError):
-            raise UsageError("scores must be a matrix of runs by tasks, or map each task to its runs") from None
+            raise UsageError(
+                "scores must be a matrix of runs by tasks, or map each task to its runs"
+            ) from None
         scores = dict(enumerate(matrix.T)) if matrix.ndim == 2 else {0: matrix}
     if not scores:
         raise UsageError("the scores hold no task")

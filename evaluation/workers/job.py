@@ -10,13 +10,26 @@ from typing import Any, Self
 
 from policyrunner import __version__
 from policyrunner.agents.agent import Agent
+from policyrunner.agents.errors import MismatchError
+from policyrunner.agents.spaces import Space, leaves
+from policyrunner.envs.loop import check_count
 from policyrunner.envs.rollout import Episode, play
 from policyrunner.envs.source import EnvSource
 from policyrunner.policies.policy import ModelLike
 from policyrunner.tensors.errors import UsageError
 
 # Those whose release can change a return.
-_PACKAGES = ("numpy", "onnxruntime", "llvmlite", "gymnasium", "mujoco", "box2d", "ale-py", "envpool", "pettingzoo")
+_PACKAGES = (
+    "numpy",
+    "onnxruntime",
+    "llvmlite",
+    "gymnasium",
+    "mujoco",
+    "box2d",
+    "ale-py",
+    "envpool",
+    "pettingzoo",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +47,14 @@ class Job:
     reuse_envs: bool = False
     info_keys: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        for name, value in (("lanes", self.lanes), ("max_steps", self.max_steps)):
+            if value is not None:
+                check_count(name, value)
+        keys = self.info_keys
+        if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
+            raise UsageError(f"info_keys is {keys!r}; expected a list of names, such as ['x_position']")
+
     @classmethod
     def build(
         cls,
@@ -49,7 +70,9 @@ class Job:
         """Fit a policy to the source's spaces, or take an agent that is ready. `stepping` sets the fields."""
         if isinstance(policy, Agent):
             mode = None if deterministic == policy.deterministic else deterministic
-            _check_ready(policy, source, backend=backend, normalize=normalize, contract=contract, deterministic=mode)
+            _check_ready(
+                policy, source, backend=backend, normalize=normalize, contract=contract, deterministic=mode
+            )
             return cls(copy.copy(policy), source, **stepping)  # the caller's agent keeps its memory
         agent = Agent(
             policy,
@@ -101,6 +124,21 @@ class Job:
 def _check_ready(agent: Agent, source: EnvSource, **settled: Any) -> None:
     if given := [name for name, value in settled.items() if value is not None]:
         raise UsageError(f"a ready Agent has settled {' and '.join(given)}; pass that to Agent(...) instead")
+    problems = []
+    # The bounds of an observation change no decision, but those of an action do.
+    if _shapes(agent.observation_space) != _shapes(source.observation_space):
+        problems.append(f"the agent observes {agent.observation_space}, the env {source.observation_space}")
+    if agent.action_space != source.action_space:
+        problems.append(f"the agent acts in {agent.action_space}, the env in {source.action_space}")
+    if problems:
+        remedy = "build it with Agent(model, env)"
+        raise MismatchError(
+            f"{agent.policy.name} in {source.name}", (f"{text}; {remedy}" for text in problems)
+        )
+
+
+def _shapes(space: Space) -> dict[str, object]:
+    return {key: leaf.shape for key, leaf in leaves(space).items()}
 
 
 def _versions() -> dict[str, str]:

@@ -174,7 +174,9 @@ class _Pool:
             self.waiting.extendleft(_Work(work.task, work.job, {seed: None}) for seed in reversed(work.seeds))
         else:
             (seed,) = work.seeds
-            cause = f"passed the timeout of {self.timeout:g} s" if hung else f"killed its worker ({_death(code)})"
+            cause = (
+                f"passed the timeout of {self.timeout:g} s" if hung else f"killed its worker ({_death(code)})"
+            )
             remedy = f"To play this episode alone, use --seed {seed} --episodes 1"
             yield self._fail(work.task, WorkerError(f"the episode with seed {seed} {cause}. {remedy}", seed))
 

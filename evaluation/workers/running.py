@@ -1,0 +1,115 @@
+"""From a job and its seeds to a `Result`, in this process or on workers."""
+
+import contextlib
+import math
+import numbers
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+from policyrunner.envs.episodes import Episode
+from policyrunner.envs.loop import check_count
+from policyrunner.evaluation.progress import progress_bar
+from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.result_rows import Rows
+from policyrunner.evaluation.workers.job import Job
+from policyrunner.evaluation.workers.pool import Task, cores, run_tasks, split
+from policyrunner.tensors.errors import PolicyRunnerError, UsageError
+
+_PROBE_SECONDS = 0.2  # of playing, to learn how long the rest will take
+_WORKER_SECONDS = 2.0  # of work, for which a worker is worth starting
+_LAST_SEED = 2**63 - 1
+_CUT_SHORT = "interrupted short of {:,} episodes; the shorter ones finish first, so these are no fair sample"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C during an evaluation. `result` holds the episodes that had finished."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(f"after {len(result):,} episodes, which are in this exception's .result")
+        self.result = result
+
+
+def schedule(episodes: int, seed: int) -> range:
+    """The seeds of an evaluation."""
+    check_count("episodes", episodes)
+    check_count("seed", seed, least=0)
+    if int(seed) + int(episodes) > _LAST_SEED:
+        raise UsageError(
+            f"{episodes} episodes from seed {seed} pass the last seed, {_LAST_SEED}; use smaller ones"
+        )
+    return range(int(seed), int(seed) + int(episodes))
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Where episodes are played. No field changes a return.
+
+    With `workers=None`, as many are used as the first episodes show to be worth their start-up. A `timeout`
+    needs a process that can be killed, so it starts a worker even when `workers` is 1.
+    """
+
+    workers: int | None = 1
+    timeout: float | None = None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if self.workers is not None:
+            check_count("workers", self.workers)
+        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
+            raise UsageError(f"timeout is {self.timeout!r}; expected a number of seconds above 0")
+
+    def run(self, job: Job, seeds: Sequence[int]) -> Result:
+        """Play an episode for each seed. Ctrl-C raises `Interrupted`, with those that had finished."""
+        provenance, rows, began = job.provenance(), Rows(), time.perf_counter()
+        try:
+            with (
+                progress_bar(len(seeds), self.progress) as advance,
+                contextlib.closing(self._play(job, seeds)) as episodes,
+            ):
+                for episode in episodes:
+                    rows.add(episode)
+                    advance()
+        except KeyboardInterrupt:
+            notes = [*job.notes(), _CUT_SHORT.format(len(seeds))]
+            raise Interrupted(
+                Result.from_rows(rows, provenance, notes, time.perf_counter() - began)
+            ) from None
+        return Result.from_rows(rows, provenance, job.notes(), time.perf_counter() - began)
+
+    def _play(self, job: Job, seeds: Sequence[int]) -> Generator[Episode, None, None]:
+        workers = self.workers
+        if workers is None:
+            # Where returns depend on how episodes are shared out, the clock must not decide that.
+            shareable = job.source.portable and not job.notes() and job.source.render_mode != "human"
+            workers = min(cores(), len(seeds)) if shareable else 1
+            if workers > 1 and self.timeout is None:
+                seeds, seconds = yield from _probe(job, seeds)
+                workers = max(1, min(workers, len(seeds), math.floor(seconds / _WORKER_SECONDS)))
+        if workers > 1 or self.timeout is not None:
+            yield from self._share(job, seeds, workers)
+        elif seeds:
+            yield from job.play(seeds)
+
+    def _share(self, job: Job, seeds: Sequence[int], workers: int) -> Iterator[Episode]:
+        if not job.source.portable:
+            raise UsageError(
+                f"{job.source.name}: workers and timeouts need envs that other processes can make; "
+                "give an id, or a function that makes one env"
+            )
+        tasks = (Task(job, part) for part in split(seeds, workers))
+        with contextlib.closing(run_tasks(tasks, workers, self.timeout)) as outcomes:
+            for _, outcome in outcomes:
+                if isinstance(outcome, PolicyRunnerError):
+                    raise outcome
+                yield outcome
+
+
+def _probe(job: Job, seeds: Sequence[int]) -> Generator[Episode, None, tuple[Sequence[int], float]]:
+    """Play the first few episodes. Returns the other seeds, and about how many seconds they will take."""
+    size, began, pace = 1, time.perf_counter(), 0.0
+    while seeds and (start := time.perf_counter()) - began < _PROBE_SECONDS:
+        yield from job.play(seeds[:size])
+        pace = (time.perf_counter() - start) / size
+        seeds, size = seeds[size:], size * 4
+    return seeds, pace * len(seeds)
