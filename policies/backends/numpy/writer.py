@@ -1,0 +1,166 @@
+"""What an emitter writes with: names for arrays, lines of source, and the bookkeeping of who lives where.
+
+Every array that a plan names is C-contiguous, so any reshape of it is free, and numpy runs the same inner
+loops at every batch size. Only generated names and numbers go into the source, never a model's own text.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.backends.base import Part
+from policyrunner.policies.backends.numpy.memory import Layout, Slot
+from policyrunner.policies.graphs import constant, dims, dtype_of
+from policyrunner.policies.ops.kernels import operands
+from policyrunner.policies.ops.registry import DType
+from policyrunner.tensors import Array
+from policyrunner.tensors.spec import BATCH
+
+Size: TypeAlias = int | str  # a number, or an expression in `batch`
+Shape: TypeAlias = tuple[Size, ...]
+Line: TypeAlias = tuple[str, ir.Node | None]
+
+
+def row_shape(shape: Iterable[Size]) -> tuple[int, ...]:
+    """The shape at batch 1."""
+    return tuple(size if isinstance(size, int) else 1 for size in shape)
+
+
+def flat(shape: Shape) -> Size:
+    """The number of elements."""
+    count = math.prod(row_shape(shape))
+    return count if BATCH not in shape else BATCH if count == 1 else f"{BATCH} * {count}"
+
+
+@dataclass
+class Place:
+    """Memory that one value and its reshapes share."""
+
+    base: str  # the expression that gives it
+    slot: Slot | None = None  # None for an input, an output or a constant, which are never reused
+    reads: int = 0  # that are still to come
+
+
+class Writer:
+    """The plan of one part, while it is being written."""
+
+    def __init__(self, part: Part) -> None:
+        self.invariant = part.invariant
+        self.limits = part.limits
+        self.layout = Layout()
+        self.namespace: dict[str, Any] = {}
+        self.setup_lines: list[Line] = []  # run once by `bind`
+        self.run_lines: list[Line] = []
+        self.products: set[tuple[float, bool]] = (
+            set()
+        )  # multiplications in one BLAS call, and whether per row
+        self.node: ir.Node | None = None
+        self.places: dict[ir.Value, Place] = {}
+        self.reads = Counter(value for node in part.graph for value in operands(node) if value is not None)
+        self.reads.update(part.graph.outputs)
+        self._inputs = set(part.graph.inputs)
+        self._has_batch = any(BATCH in (dims(value) or ()) for value in self._inputs)
+        self._names: dict[str, str] = {}
+        self._in_use: list[Place] = []
+
+    def is_sized(self, value: ir.Value) -> bool:
+        """Whether the batch size is all it takes to know a value's shape and type, so that it has a place."""
+        if self.contents(value) is not None:
+            return True
+        if (shape := dims(value)) is None or value.type is None:
+            return False
+        return [size for size in shape if not isinstance(size, int)] in ([], [BATCH] * self._has_batch)
+
+    def shape(self, value: ir.Value) -> Shape:
+        """The shape of a sized value."""
+        if (array := self.contents(value)) is not None:
+            return array.shape
+        return tuple(size if isinstance(size, int) else BATCH for size in dims(value) or ())
+
+    def contents(self, value: ir.Value | None) -> Array | None:
+        """The contents of a constant."""
+        return None if value in self._inputs else constant(value)
+
+    def emit(self, line: str) -> None:
+        """Add a line to `run`."""
+        self.run_lines.append((line, self.node))
+
+    def setup(self, expression: str, prefix: str = "v") -> str:
+        """A name for something that `bind` computes once."""
+        if expression not in self._names:
+            self._names[expression] = name = f"{prefix}{len(self._names)}"
+            self.setup_lines.append((f"{name} = {expression}", self.node))
+        return self._names[expression]
+
+    def keep(self, item: object, prefix: str = "c") -> str:
+        """A name for an object that all bindings share."""
+        self.namespace[name := f"{prefix}{len(self.namespace)}"] = item
+        return name
+
+    def function(self, function: Any) -> str:
+        """The name of one of numpy's functions, or of ours."""
+        self.namespace[name := str(function.__name__)] = function
+        return name
+
+    def call(self, function: Any, *arguments: object) -> None:
+        """Add a call to `run`."""
+        self.emit(f"{self.function(function)}({', '.join(map(str, arguments))})")
+
+    def read(self, value: ir.Value, shape: Shape | None = None) -> str:
+        """The name of a value's array, in its own shape or another."""
+        shape = self.shape(value) if shape is None else shape
+        if (array := self.contents(value)) is not None:
+            return self.keep(np.require(array, requirements="CA").reshape(row_shape(shape)))
+        return self._view(self.places[value], shape, dtype_of(value))
+
+    def write(self, value: ir.Value, shape: Shape | None = None, over: Sequence[ir.Value] = ()) -> str:
+        """As `read`, for a result. It may take the place of a value in `over` that nothing reads later."""
+        if value not in self.places:
+            spent = (self.places[old] for old in over if self._can_overwrite(old, value))
+            self.settle(value, next(spent, None) or self._new_place(self.shape(value), dtype_of(value)))
+        return self.read(value, shape)
+
+    def temporary(self, shape: Shape, dtype: DType, reshaped: Shape | None = None) -> str:
+        """The name of an array that lasts for the present node."""
+        return self._view(self._new_place(shape, dtype), reshaped or shape, dtype)
+
+    def settle(self, value: ir.Value, place: Place) -> None:
+        """Say where a value lives."""
+        self.places[value] = place
+        place.reads += self.reads[value]
+
+    def finish_node(self, inputs: Iterable[ir.Value | None]) -> None:
+        """Release the memory that nothing will read again."""
+        for value in inputs:
+            if value is not None:
+                self.reads[value] -= 1
+            if value in self.places:
+                self.places[value].reads -= 1
+                self._in_use.append(self.places[value])
+        while self._in_use:
+            if (place := self._in_use.pop()).slot and not place.reads:
+                self.layout.release(place.slot)
+                place.slot = None
+
+    def _can_overwrite(self, old: ir.Value, new: ir.Value) -> bool:
+        place = self.places.get(old)
+        is_spent = place is not None and place.slot is not None and place.reads == 1
+        return is_spent and (self.shape(old), old.dtype) == (self.shape(new), new.dtype)
+
+    def _new_place(self, shape: Shape, dtype: DType) -> Place:
+        nbytes = math.prod(row_shape(shape)) * dtype.itemsize
+        self.limits.check("tensor_bytes", nbytes, "a result needs")
+        slot = self.layout.take(nbytes, BATCH in shape)
+        self._in_use.append(place := Place(f"slots[{slot.index}]", slot))
+        return place
+
+    def _view(self, place: Place, shape: Shape, dtype: DType) -> str:
+        sizes = f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+        if place.slot is None:
+            return self.setup(f"{place.base}.reshape({sizes})")
+        return self.setup(f"{self.function(np.ndarray)}({sizes}, {dtype.name!r}, {place.base})")
