@@ -1,0 +1,162 @@
+"""Dense layers: packed weights, tiles of accumulators in registers, and the epilogue before the store.
+
+Whichever tile a row falls in, each of its sums takes the same terms in the same order. That is why results
+do not depend on the batch.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from policyrunner.policies.backends.native.codegen.code import INT64, Code, Index, Pointer, Value, lanes_for
+from policyrunner.policies.backends.native.rows import Dense, Map
+from policyrunner.policies.backends.native.schedule import Formula
+from policyrunner.tensors import Array
+
+TILE_HEIGHTS = (6, 4, 2, 1)  # in rows; each takes what those before it leave over
+PARAMETERS = "ptr noalias %x, ptr noalias %weights, ptr noalias %y, i64 %rows"
+
+
+def write_dense(code: Code, layer: Dense, epilogue: Formula | None) -> Array:
+    """Write a function with `PARAMETERS`, and give the packed weights to call it with."""
+    depth, width = layer.weights.shape
+    lanes = code.target.vector_bytes // layer.dtype.itemsize
+    narrow = width < lanes and depth >= 2 * lanes
+    kernel = (_DotProducts if narrow else _Tiles)(code, layer, epilogue)
+    kernel.write(Value(code, "%rows", INT64, 1))
+    return kernel.pack()
+
+
+class _Kernel:
+    def __init__(self, code: Code, layer: Dense, epilogue: Formula | None) -> None:
+        self.code, self.layer, self.epilogue = code, layer, epilogue
+        self.depth, self.width = map(int, layer.weights.shape)
+        self.lanes = code.target.vector_bytes // layer.dtype.itemsize
+        self.x, self.weights = Pointer(code, "%x", layer.dtype), Pointer(code, "%weights", layer.dtype)
+        self.y = Pointer(code, "%y", epilogue.result.dtype if epilogue else layer.dtype)
+        self.zero = code.constant(0, layer.dtype, self.lanes)
+        # Adding a bias that is never -0 makes a sum of zero +0, whether or not zero terms were skipped.
+        self.bias = np.zeros(self.width, layer.dtype) + (0 if layer.bias is None else layer.bias)
+
+    def finish(self, total: Value, destination: Pointer, count: int) -> None:
+        if self.epilogue:
+            total = self.epilogue.evaluate(self.code, total.lanes, {self.layer: total})
+        destination.store(total, count)
+
+
+class _Tiles(_Kernel):
+    """Vectors run along the outputs. Weights lie in panels of a tile's width, with the bias as last line."""
+
+    @property
+    def panel(self) -> int:
+        """A panel's width, such that the tallest tile and one line of weights fill the registers."""
+        vectors = (self.code.target.registers - 1) // (TILE_HEIGHTS[0] + 1)
+        return min(vectors, math.ceil(self.width / self.lanes)) * self.lanes
+
+    def pack(self) -> Array:
+        panels = math.ceil(self.width / self.panel)
+        padded = np.zeros((self.depth + 1, panels * self.panel), self.layer.dtype)
+        padded[:-1, : self.width], padded[-1, : self.width] = self.layer.weights, self.bias
+        return padded.reshape(self.depth + 1, panels, self.panel).transpose(1, 0, 2)
+
+    def write(self, rows: Value) -> None:
+        code, done = self.code, self.code.index(0)
+        for height in TILE_HEIGHTS:
+            stop = rows - (rows - done) % height
+            # A low tile spans several panels, to have enough independent sums in flight.
+            span = self.panel * max(1, 4 // height)
+            with code.when(done < stop):
+                for column, columns in code.chunks(self.width, span):
+                    with code.loop(done, stop, height) as row:
+                        self._tile(row.index, height, column, columns)
+            done = stop
+
+    def _tile(self, row: Index, height: int, column: Index, columns: int) -> None:
+        x, y = self.x + row * self.depth, self.y + (row * self.width + column)
+        weights = self.weights + column * (self.depth + 1)
+        starts = range(0, columns, self.lanes)
+        offsets = [start // self.panel * self.panel * self.depth + start for start in starts]
+        if height == 1 and self._skips_zeros():
+            sums = self._sum_nonzero(x, weights, offsets)
+        else:
+            with self.code.loop(0, self.depth, carried=[self.zero] * (height * len(offsets))) as k:
+                k.carried = self._accumulate(k.carried, x, weights, offsets, k.index)
+            sums = k.carried
+        for j, (start, offset) in enumerate(zip(starts, offsets, strict=True)):
+            bias = (weights + (offset + self.depth * self.panel)).load(self.lanes)
+            for i, total in enumerate(sums[j :: len(offsets)]):
+                self.finish(total + bias, y + (i * self.width + start), min(self.lanes, columns - start))
+
+    def _accumulate(
+        self, sums: Sequence[Value], x: Pointer, weights: Pointer, offsets: Sequence[int], k: Index
+    ) -> list[Value]:
+        """Add the k-th term to each sum of a tile."""
+        line, inputs = weights + k * self.panel, x + k
+        vectors = [(line + offset).load(self.lanes) for offset in offsets]
+        updated: list[Value] = []
+        for i in range(len(sums) // len(vectors)):
+            factor = (inputs + i * self.depth).load().splat(self.lanes)
+            updated += [factor.fma(vector, sums[i * len(vectors) + j]) for j, vector in enumerate(vectors)]
+        return updated
+
+    def _skips_zeros(self) -> bool:
+        """A single row waits for its weights to arrive, and after a Relu half of them are not needed."""
+        (source,) = self.layer.operands
+        sparse = isinstance(source, Map) and source.sparse
+        return sparse and bool(np.isfinite(self.layer.weights).all())  # zero times infinity is no zero
+
+    def _sum_nonzero(self, x: Pointer, weights: Pointer, offsets: Sequence[int]) -> list[Value]:
+        code, sums = self.code, [self.zero] * len(offsets)
+        whole = self.depth - self.depth % 64
+        for start, stop, count in ((0, whole, 64), (whole, self.depth, self.depth - whole)):
+            if start == stop:
+                continue
+            with code.loop(start, stop, count, sums) as word:
+                mask = (x + word.index).load(count).differs(0).keep(count, 64).convert("bitcast", INT64, 1)
+                with code.loop(0, mask.intrinsic("ctpop"), carried=[mask, *word.carried]) as bit:
+                    mask, *sums = bit.carried
+                    k = mask.intrinsic("cttz", code.constant(True, np.dtype(bool))) + word.index
+                    bit.carried = [mask & (mask - 1), *self._accumulate(sums, x, weights, offsets, k)]
+                word.carried = bit.carried[1:]
+            sums = word.carried
+        return sums
+
+
+class _DotProducts(_Kernel):
+    """For fewer outputs than a vector has lanes: vectors run along the inputs, and are summed at the end."""
+
+    def pack(self) -> Array:
+        padded = np.zeros((self.depth + -self.depth % self.lanes, self.width), self.layer.dtype)
+        padded[: self.depth] = self.layer.weights
+        lines = padded.reshape(-1, self.lanes, self.width).transpose(0, 2, 1)
+        return np.concatenate([np.pad(self.bias, (0, self.lanes - self.width)), lines.ravel()])
+
+    def write(self, rows: Value) -> None:
+        code, rest = self.code, self.depth % self.lanes
+        with code.loop(0, rows) as row:
+            x = self.x + row.index * self.depth
+            with code.loop(0, self.depth - rest, self.lanes, [self.zero] * self.width) as k:
+                k.carried = self._accumulate(k.carried, x, k.index, self.lanes)
+            sums = self._accumulate(k.carried, x, self.depth - rest, rest) if rest else k.carried
+            total = self._sum_lanes(sums)
+            self.finish(total + self.weights.load(total.lanes), self.y + row.index * self.width, self.width)
+
+    def _accumulate(self, sums: Sequence[Value], x: Pointer, k: Index, count: int) -> list[Value]:
+        inputs = (x + k).load(count).keep(lanes_for(count), self.lanes)
+        line = self.weights + (k * self.width + self.lanes)
+        return [inputs.fma((line + j * self.lanes).load(self.lanes), total) for j, total in enumerate(sums)]
+
+    def _sum_lanes(self, sums: list[Value]) -> Value:
+        """One vector with the sum of each vector's lanes, by adding neighbours until that is all there is."""
+
+        def add_neighbours(a: Value, b: Value, lanes: int) -> Value:
+            return a.shuffle(range(0, lanes, 2), b) + a.shuffle(range(1, lanes, 2), b)
+
+        while len(sums) > 1:
+            pairs = zip(sums[::2], [*sums[1::2], self.zero], strict=False)
+            sums = [add_neighbours(a, b, 2 * self.lanes) for a, b in pairs]
+        (total,) = sums
+        while total.lanes > lanes_for(self.width):
+            total = add_neighbours(total, total, total.lanes)
+        return total

@@ -1,0 +1,107 @@
+"""Where compiled code finds things.
+
+Every function gets a table of addresses: the slots below, then the part's inputs, then its outputs. The
+batch is worked off in blocks of rows, and the scratch holds one block of each intermediate result.
+"""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import numpy as np
+
+from policyrunner.policies.backends.native.codegen.code import BYTE, INT64, Code, Index, Pointer, Value
+from policyrunner.policies.backends.native.rows import Constant, Operation
+from policyrunner.tensors import Array
+from policyrunner.tensors.allocator import ALIGNMENT, aligned
+
+ADDRESS = np.dtype(np.intp)
+
+
+class Slot(IntEnum):
+    FAULT = 0  # no address: the number of a failed check, or 0
+    FRAME = 1
+    POOL = 2
+    SCRATCH = 3
+    ARRAYS = 4
+
+
+class Frame(IntEnum):
+    """The int64 numbers that describe one call."""
+
+    START = 0  # the first row to compute
+    STOP = 1
+    BATCH = 2  # the rows that the arrays have
+    CAPACITY = 3  # the rows that the scratch has
+
+
+class Pool:
+    """The weights, constants and tables of a program, each on a cache line of its own."""
+
+    def __init__(self) -> None:
+        self._arrays: list[tuple[int, Array]] = []
+        self._size = 0
+
+    def add(self, array: Array) -> int:
+        """Take an array in, and give its offset."""
+        offset = self._size
+        self._arrays.append((offset, array))
+        self._size += array.nbytes + -array.nbytes % ALIGNMENT
+        return offset
+
+    def build(self) -> Array:
+        data = aligned(self._size)
+        for offset, array in self._arrays:
+            data[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        return data
+
+
+@dataclass
+class Layout:
+    """The home of each result: one of the caller's arrays, the scratch, or (for a constant) the pool."""
+
+    slots: dict[Operation, int]
+    scratch: dict[Operation, int]  # offsets per row of capacity
+    pool: Pool = field(default_factory=Pool)
+    pooled: dict[Operation, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A result in memory, from the block's first row on."""
+
+    first: Pointer
+    stride: int
+
+    def __getitem__(self, row: Index) -> Pointer:
+        return self.first + row * self.stride if self.stride else self.first
+
+
+class Block:
+    """A function's view of memory while it works on `count` rows from `first` on."""
+
+    PARAMETERS = "ptr %table, i64 %first, i64 %count"
+
+    def __init__(self, code: Code, layout: Layout) -> None:
+        self.code, self.layout = code, layout
+        self.table = Pointer(code, "%table", ADDRESS)
+        self.first, self.count = Value(code, "%first", INT64, 1), Value(code, "%count", INT64, 1)
+
+    def slot(self, slot: int) -> Pointer:
+        return (self.table + int(slot)).follow(BYTE)
+
+    def frame(self, entry: Frame) -> Value:
+        return (self.slot(Slot.FRAME).to(INT64) + int(entry)).load()
+
+    def constant(self, array: Array) -> Pointer:
+        return (self.slot(Slot.POOL) + self.layout.pool.add(array)).to(array.dtype)
+
+    def rows(self, operation: Operation) -> Rows:
+        layout, dtype, size = self.layout, operation.dtype, operation.size
+        if operation in layout.slots:
+            return Rows(self.slot(layout.slots[operation]).to(dtype) + self.first * size, size)
+        if isinstance(operation, Constant):
+            if operation not in layout.pooled:
+                layout.pooled[operation] = layout.pool.add(operation.array)
+            return Rows((self.slot(Slot.POOL) + layout.pooled[operation]).to(dtype), 0)
+        offset = self.frame(Frame.CAPACITY) * layout.scratch[operation]
+        return Rows((self.slot(Slot.SCRATCH) + offset).to(dtype), size)

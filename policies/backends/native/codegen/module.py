@@ -1,0 +1,193 @@
+"""A whole program as LLVM IR: its steps, the loop over blocks of rows, and the entry that Python calls."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from policyrunner.policies.backends.native.codegen import dense, sweeps
+from policyrunner.policies.backends.native.codegen.code import BYTE, Code, Pointer, Value
+from policyrunner.policies.backends.native.codegen.maths import at_most
+from policyrunner.policies.backends.native.codegen.memory import Block, Frame, Layout, Slot
+from policyrunner.policies.backends.native.rows import (
+    BatchSize,
+    Dense,
+    Input,
+    Join,
+    Lookup,
+    Map,
+    Operation,
+    Reduce,
+    Tensor,
+    apply,
+    positions_in,
+)
+from policyrunner.policies.backends.native.schedule import Step, allocate, schedule
+from policyrunner.policies.backends.native.target import Target
+from policyrunner.policies.errors import UnsupportedError
+from policyrunner.tensors import Array, TensorSpec
+
+ENTRY = "policyrunner_entry"
+MOST_STEPS = 2000  # a few seconds of compiling; no policy comes near it
+STEPS_PER_FUNCTION = 16  # keeps LLVM's time linear in the length of the program
+BLOCK_ROWS = 48
+BLOCK_BYTES = 2**19  # of scratch; wide rows get a shorter block
+
+
+@dataclass(frozen=True)
+class Module:
+    """The IR of a program, and what is needed to run it."""
+
+    source: str
+    imports: frozenset[str]  # functions of Python and of the C library
+    pool: Array
+    complaints: list[str]  # for faults 1 and up
+    block_rows: int
+    scratch_per_row: int  # in bytes
+    work_per_row: int  # roughly in multiplications
+
+
+def write_module(
+    inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], results: Sequence[Tensor], target: Target
+) -> Module:
+    """Write the program that computes these results into the outputs."""
+    return _Writer([*inputs, *outputs], target).write(_distinct(results))
+
+
+def _distinct(results: Sequence[Tensor]) -> list[Operation]:
+    """For each result an operation of its own that writes it, which may have to be a copy."""
+    found: list[Operation] = []
+    for result in results:
+        computed = isinstance(result.operation, Map | Reduce | Join | Dense | Lookup)
+        own = result if computed and result.operation not in found else apply(lambda x: x, result)
+        found.append(own.operation)
+    return found
+
+
+class _Writer:
+    def __init__(self, arrays: Sequence[TensorSpec], target: Target) -> None:
+        self.specs = dict(enumerate(arrays, Slot.ARRAYS))
+        self.target = target
+        self.functions: dict[tuple[str, str], str] = {}  # names by parameters and body
+        self.declarations: dict[str, str] = {}
+        self.complaints: list[str] = []
+
+    def write(self, results: Sequence[Operation]) -> Module:
+        steps = schedule(results, self.target)
+        if len(steps) > MOST_STEPS:
+            raise UnsupportedError(
+                f"it has {len(steps):,} steps; over {MOST_STEPS:,} take too long to compile"
+            )
+        slots = dict(zip(results, list(self.specs)[-len(results) :], strict=True))
+        slots |= {s.result: Slot.ARRAYS + s.result.index for s in steps if isinstance(s.result, Input)}
+        in_place = {operation: slot for operation, slot in slots.items() if self._is_in_rows(slot)}
+        self.transfers = {operation: slot for operation, slot in slots.items() if operation not in in_place}
+        offsets, row_bytes = allocate(steps, set(in_place))
+        self.layout = Layout(in_place, offsets)
+
+        work = [step for step in steps if not (isinstance(step.result, Input) and step.result in in_place)]
+        stages = [
+            self._stage(work[i : i + STEPS_PER_FUNCTION]) for i in range(0, len(work), STEPS_PER_FUNCTION)
+        ]
+        block_rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
+        source = self._source(self._entry(stages, block_rows))
+        imports = frozenset(name for name in self.declarations if not name.startswith("llvm."))
+        pool = self.layout.pool.build()
+        return Module(source, imports, pool, self.complaints, block_rows, row_bytes, sum(map(_work, work)))
+
+    def _is_in_rows(self, slot: int) -> bool:
+        """Whether one of the caller's arrays lies row after row, as the steps need it."""
+        spec = self.specs[slot]
+        if spec.batch_axis is None:
+            return all(other.batch_axis is None for other in self.specs.values())
+        return math.prod(spec.at(1)[: spec.batch_axis]) == 1
+
+    def _define(self, parameters: str, code: Code) -> str:
+        """Add a function and give its name. Layers of one shape come out the same, and share theirs."""
+        code.write("ret void")
+        self.declarations |= code.declarations
+        return self.functions.setdefault((parameters, "\n".join(code.lines)), f"step{len(self.functions)}")
+
+    def _source(self, entry: Code) -> str:
+        self.declarations |= entry.declarations
+        definitions = [f"define ptr @{ENTRY}(ptr %bound, ptr %unused) {{", *entry.lines, "}"]
+        for (parameters, body), name in self.functions.items():
+            definitions += [f"define internal void @{name}({parameters}) nounwind {{", body, "}"]
+            del self.declarations[name]
+        return "\n".join([*self.declarations.values(), *definitions])
+
+    def _stage(self, steps: Sequence[Step]) -> str:
+        block = Block(Code(self.target), self.layout)
+        for step in steps:
+            self._step(block, step)
+            if (slot := self.transfers.get(step.result)) is not None:
+                outward = not isinstance(step.result, Input)
+                sweeps.write_transfer(block, block.rows(step.result), slot, self.specs[slot], outward=outward)
+        return self._define(Block.PARAMETERS, block.code)
+
+    def _step(self, block: Block, step: Step) -> None:
+        match operation := step.operation:
+            case Map():
+                sweeps.write_formula(
+                    block, step.formulas[0], block.rows(operation), positions_in(operation.size)
+                )
+            case Join():
+                for formula, positions in zip(step.formulas, operation.positions, strict=True):
+                    sweeps.write_formula(block, formula, block.rows(operation), positions)
+            case Reduce():
+                sweeps.write_reduction(block, operation, step.formulas[0])
+            case Lookup():
+                self.complaints.append(operation.complaint)
+                sweeps.write_lookup(block, operation, fault=len(self.complaints))
+            case BatchSize():
+                with block.code.loop(0, block.count) as row:
+                    block.rows(operation)[row.index].store(block.frame(Frame.BATCH))
+            case Dense():
+                kernel = Code(self.target)
+                weights = block.constant(
+                    dense.write_dense(kernel, operation, next(iter(step.formulas), None))
+                )
+                x, y = block.rows(operation.operands[0]).first, block.rows(step.result).first
+                vectors = block.count * (operation.size // operation.weights.shape[1])
+                block.code.call(self._define(dense.PARAMETERS, kernel), "void", x, weights, y, vectors)
+
+    def _entry(self, stages: Sequence[str], block_rows: int) -> Code:
+        """A C function for Python, bound to a tuple that has an array for each slot of the table.
+
+        In the place of the fault it has a tuple: None to return, then for each fault a function that raises.
+        """
+        code = Code(self.target)
+
+        def call(function: str, *arguments: Pointer | Value) -> Pointer:
+            return Pointer(code, code.call(function, "ptr", *arguments), BYTE)
+
+        bound, slots = Pointer(code, "%bound", BYTE), Slot.ARRAYS + len(self.specs)
+        code.write(f"%table = alloca ptr, i32 {slots}")
+        block = Block(code, self.layout)
+        fault = block.table + int(Slot.FAULT)
+        fault.store(code.index(0))
+        for slot in range(Slot.FRAME, slots):
+            # As numpy's own PyArray_DATA does: the address of the data comes right after the object's head.
+            data = (call("PyTuple_GetItem", bound, code.index(slot)) + object.__basicsize__).follow()
+            code.write(f"store {data}, {block.table + slot}")
+
+        thread = call("PyEval_SaveThread")
+        stop = block.frame(Frame.STOP)
+        with code.loop(block.frame(Frame.START), stop, block_rows) as first:
+            count = at_most(stop - first.index, block_rows)
+            for stage in stages:
+                code.call(stage, "void", block.table, code.index(first.index), count)
+        code.call("PyEval_RestoreThread", "void", thread)
+
+        faults = call("PyTuple_GetItem", bound, code.index(Slot.FAULT))
+        outcome = call("PyTuple_GetItem", faults, fault.load())
+        with code.when(fault.load().equals(0)):
+            code.call("Py_IncRef", "void", outcome)
+            code.write(f"ret {outcome}")
+        code.write(f"ret {call('PyObject_CallNoArgs', outcome)}")
+        return code
+
+
+def _work(step: Step) -> int:
+    if isinstance(step.operation, Dense):
+        return step.operation.size * int(step.operation.weights.shape[0])
+    return sum(8 * formula.result.size * (1 + len(formula.maps)) for formula in step.formulas)

@@ -1,0 +1,186 @@
+"""Operators that move elements. With constant positions they cost nothing until something reads them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.backends.native.backend import NativeBackend, RowEmitter, batch_axis
+from policyrunner.policies.backends.native.codegen.code import INT64, Value, select
+from policyrunner.policies.backends.native.rows import (
+    BatchSize,
+    Lookup,
+    Tensor,
+    apply,
+    concatenate,
+    literal,
+    positions_in,
+    row_shape,
+)
+from policyrunner.policies.graphs import attribute, constant, describe, input_at
+from policyrunner.tensors import Array
+
+converter = NativeBackend.converter
+
+
+def constant_inputs(**positions: int) -> Callable[[ir.Node], str | None]:
+    """A check that the inputs at these positions are constant or omitted."""
+
+    def check(node: ir.Node) -> str | None:
+        for role, index in positions.items():
+            if (value := input_at(node, index)) is not None and constant(value) is None:
+                return f"its input {role!r} is not constant"
+        return None
+
+    return check
+
+
+def contents(tensor: Tensor) -> Array:
+    """A constant that a check has vouched for."""
+    assert tensor.array is not None
+    return tensor.array
+
+
+def _keeps_rows(node: ir.Node) -> str | None:
+    ends = [value for value in (node.inputs[0], node.outputs[0]) if value is not None]
+    ahead = {math.prod(row_shape(value)[: batch_axis(value) or 0]) for value in ends}
+    return None if len(ahead) == 1 else "it mixes the rows of a batch"
+
+
+@converter("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", check=_keeps_rows)
+def reshape(_: RowEmitter, node: ir.Node, x: Tensor, target: Tensor | None = None) -> Tensor:
+    return x.reshape(*row_shape(node.outputs[0]))
+
+
+@converter("Expand")
+def expand(_: RowEmitter, node: ir.Node, x: Tensor, target: Tensor) -> Tensor:
+    return x.broadcast(row_shape(node.outputs[0]))
+
+
+@converter("ConstantOfShape")
+def constant_of_shape(_: RowEmitter, node: ir.Node, target: Tensor) -> Tensor:
+    value = attribute(node, "value", np.zeros((), np.float32))
+    return literal(value.reshape(())).broadcast(row_shape(node.outputs[0]))
+
+
+@converter("Shape")
+def shape(_: RowEmitter, node: ir.Node, x: Tensor) -> Tensor:
+    sizes = [literal(np.array([size], INT64)) for size in x.shape]
+    if (axis := batch_axis(node.inputs[0])) is not None:
+        sizes[axis] = Tensor(BatchSize(INT64, 1, ()), (1,))
+    return concatenate(sizes[attribute(node, "start") : attribute(node, "end")], 0)
+
+
+@converter("Transpose")
+def transpose(_: RowEmitter, node: ir.Node, x: Tensor) -> Tensor:
+    return x.transpose(attribute(node, "perm", range(len(x.shape))[::-1]))
+
+
+@converter("Tile", check=constant_inputs(repeats=1))
+def tile(_: RowEmitter, node: ir.Node, x: Tensor, repeats: Tensor) -> Tensor:
+    return x.rearrange(lambda array: np.tile(array, contents(repeats)))
+
+
+@converter("Concat")
+def concat(_: RowEmitter, node: ir.Node, *pieces: Tensor) -> Tensor:
+    return concatenate(pieces, attribute(node, "axis"))
+
+
+@converter("Split", check=constant_inputs(split=1))
+def split(_: RowEmitter, node: ir.Node, x: Tensor, sizes: Tensor | None = None) -> list[Tensor]:
+    axis = attribute(node, "axis", 0)
+    if sizes is not None:
+        return x.split(contents(sizes).tolist(), axis)
+    share, others = math.ceil(x.shape[axis] / len(node.outputs)), len(node.outputs) - 1
+    return x.split([*[share] * others, x.shape[axis] - share * others], axis)
+
+
+@converter("Slice", check=constant_inputs(starts=1, ends=2, axes=3, steps=4))
+def slice_(
+    _: RowEmitter,
+    node: ir.Node,
+    x: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    for i, (start, end) in enumerate(zip(contents(starts).tolist(), contents(ends).tolist(), strict=True)):
+        axis, step = int(contents(axes)[i]) if axes else i, int(contents(steps)[i]) if steps else 1
+        size = x.shape[axis]
+        x = x.take(range(size)[max(start, -size) : end : step], axis)  # ONNX clamps a start that Python drops
+    return x
+
+
+def _paddable(node: ir.Node) -> str | None:
+    pads = constant(node.inputs[1])
+    return "it crops" if pads is not None and (pads < 0).any() else constant_inputs(pads=1, axes=3)(node)
+
+
+@converter("Pad", check=_paddable)
+def pad(
+    _: RowEmitter,
+    node: ir.Node,
+    x: Tensor,
+    pads: Tensor,
+    fill: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    widths = np.zeros((len(x.shape), 2), int)
+    widths[contents(axes) if axes else slice(None)] = contents(pads).reshape(2, -1).T
+    if (mode := attribute(node, "mode", "constant")) != "constant":
+        return x.rearrange(lambda array: np.pad(array, widths, mode))
+    fill = fill or literal(np.zeros((), x.dtype))
+    positions = np.pad(positions_in(*x.shape), widths, constant_values=x.size)
+    return concatenate([x.reshape(-1), fill.reshape(1)], 0).take(positions, 0)
+
+
+def _look_up(node: ir.Node, table: Tensor, axis: int, indices: Tensor, starts: Array) -> Tensor:
+    """For each start, the run of the table that lies as many steps along the axis as its index says."""
+    shape, extent = row_shape(node.outputs[0]), table.shape[axis]
+    complaint = f"{describe(node)}: an index is outside -{extent} to {extent - 1}; check the model's inputs"
+    operands = ((table if table.array is not None else table.packed()).operation, indices.packed().operation)
+    stride = math.prod(table.shape[axis + 1 :])
+    lookup = Lookup(table.dtype, math.prod(shape), operands, starts.ravel(), stride, extent, complaint)
+    return Tensor(lookup, shape)
+
+
+def _along_a_row(node: ir.Node) -> str | None:
+    table = node.inputs[0]
+    assert table is not None
+    across = attribute(node, "axis", 0) % max(len(row_shape(table)), 1) == batch_axis(table)
+    return "it picks among the rows of a batch" if across else None
+
+
+@converter("Gather", check=_along_a_row)
+def gather(_: RowEmitter, node: ir.Node, table: Tensor, indices: Tensor) -> Tensor:
+    axis = attribute(node, "axis", 0) % len(table.shape)
+    if indices.array is not None:
+        return table.take(indices.array, axis)
+    planes = math.prod(table.shape[:axis])
+    starts = np.repeat(positions_in(planes) * (table.size // planes), indices.size)
+    return _look_up(node, table, axis, indices.reshape(-1).broadcast((planes, indices.size)), starts)
+
+
+@converter("GatherElements", check=_along_a_row)
+def gather_elements(_: RowEmitter, node: ir.Node, table: Tensor, indices: Tensor) -> Tensor:
+    axis = attribute(node, "axis", 0) % len(table.shape)
+    coordinates = np.indices(indices.shape)
+    coordinates[axis] = 0
+    return _look_up(
+        node, table, axis, indices, np.asarray(np.ravel_multi_index(tuple(coordinates), table.shape))
+    )
+
+
+@converter("OneHot", check=constant_inputs(depth=1))
+def one_hot(_: RowEmitter, node: ir.Node, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    classes, axis = int(contents(depth).item()), attribute(node, "axis", -1) % (len(indices.shape) + 1)
+    chosen = apply(lambda index: select(index < 0, index + classes, index), indices.cast(INT64))
+    chosen = chosen.reshape(*indices.shape[:axis], 1, *indices.shape[axis:])
+    labels = literal(np.arange(classes, dtype=INT64).reshape(-1, *[1] * (len(indices.shape) - axis)))
+
+    def mark(index: Value, label: Value, off: Value, on: Value) -> Value:
+        return select(index.equals(label), on, off)
+
+    return apply(mark, chosen, labels, values.take(0, 0), values.take(1, 0), sparse=True)

@@ -1,0 +1,155 @@
+"""Operators that combine elements along axes of a row: reductions, softmax, argmax and normalisation."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.backends.native.backend import NativeBackend, RowEmitter, batch_axis
+from policyrunner.policies.backends.native.codegen import maths
+from policyrunner.policies.backends.native.codegen.code import INT32, INT64, DType, Value, select
+from policyrunner.policies.backends.native.converters.layout import constant_inputs, contents
+from policyrunner.policies.backends.native.rows import Tensor, apply, literal, reduce, row_shape
+from policyrunner.policies.graphs import attribute, dtype_of
+
+converter = NativeBackend.converter
+Axes = Sequence[int]
+
+
+def _range_of(dtype: DType) -> tuple[float, float]:
+    if dtype.kind == "f":
+        return -math.inf, math.inf
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def total(x: Tensor, axes: Axes) -> Tensor:
+    return reduce(operator.add, 0, x, axes)
+
+
+def largest(x: Tensor, axes: Axes) -> Tensor:
+    return reduce(maths.maximum, _range_of(x.dtype)[0], x, axes)
+
+
+def smallest(x: Tensor, axes: Axes) -> Tensor:
+    return reduce(maths.minimum, _range_of(x.dtype)[1], x, axes)
+
+
+def mean(x: Tensor, axes: Axes) -> Tensor:
+    sums = total(x, axes)
+    return apply(lambda value: value / (x.size // sums.size), sums)
+
+
+def _squares(x: Tensor) -> Tensor:
+    return apply(lambda value: value * value, x)
+
+
+def log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+    shift = apply(lambda top: select(maths.magnitude(top) < math.inf, top, 0), largest(x, axes))
+    sums = total(apply(lambda value, shift: maths.exp(value - shift), x, shift), axes)
+    return apply(lambda value, shift: maths.log(value) + shift, sums, shift)
+
+
+_OF_ANY_TYPE: dict[str, Callable[[Tensor, Axes], Tensor]] = {
+    "ReduceSum": total,
+    "ReduceMean": mean,
+    "ReduceMax": largest,
+    "ReduceMin": smallest,
+    "ReduceProd": lambda x, axes: reduce(operator.mul, 1, x, axes),
+    "ReduceL1": lambda x, axes: total(apply(maths.magnitude, x), axes),
+    "ReduceSumSquare": lambda x, axes: total(_squares(x), axes),
+}
+_REDUCTIONS = _OF_ANY_TYPE | {
+    "ReduceL2": lambda x, axes: apply(lambda value: value.intrinsic("sqrt"), total(_squares(x), axes)),
+    "ReduceLogSum": lambda x, axes: apply(maths.log, total(x, axes)),
+    "ReduceLogSumExp": log_sum_exp,
+}
+
+
+def _reducible(node: ir.Node) -> str | None:
+    if node.op_type not in _OF_ANY_TYPE and dtype_of(node.outputs[0]).kind != "f":
+        return "it works on integers"
+    return constant_inputs(axes=1)(node)
+
+
+@converter(*_REDUCTIONS, check=_reducible)
+def reduction(_: RowEmitter, node: ir.Node, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = contents(axes).tolist() if axes else attribute(node, "axes", [])
+    if not chosen and not attribute(node, "noop_with_empty_axes"):
+        chosen = range(len(x.shape))
+    return _REDUCTIONS[node.op_type](x, chosen).reshape(*row_shape(node.outputs[0]))
+
+
+@converter("ArgMax", "ArgMin")
+def arg_extreme(_: RowEmitter, node: ir.Node, x: Tensor) -> Tensor:
+    """The first (or last) place that holds the extreme. As in numpy, NaN counts as one."""
+    axis = attribute(node, "axis", 0) % len(x.shape)
+    extreme = (largest if node.op_type == "ArgMax" else smallest)(x, [axis])
+    places = np.arange(x.shape[axis], dtype=INT32).reshape(-1, *[1] * (len(x.shape) - axis - 1))
+    pick, never = (largest, 0) if attribute(node, "select_last_index") else (smallest, places.size - 1)
+
+    def candidate(value: Value, extreme: Value, place: Value) -> Value:
+        return select(value.equals(extreme) | maths.is_nan(value), place, never)
+
+    found = pick(apply(candidate, x, extreme, literal(places)), [axis])
+    return found.cast(INT64).reshape(*row_shape(node.outputs[0]))
+
+
+def _axes_of(node: ir.Node) -> Axes:
+    """The axes over which a softmax or a layer normalisation works."""
+    rank = len(row_shape(node.outputs[0]))
+    axis = attribute(node, "axis", -1) % rank
+    return [axis] if node.op_type.endswith("Softmax") else range(axis, rank)
+
+
+def _within_rows(node: ir.Node) -> str | None:
+    return "it combines the rows of a batch" if batch_axis(node.inputs[0]) in _axes_of(node) else None
+
+
+@converter("Softmax", check=_within_rows)
+def softmax(_: RowEmitter, node: ir.Node, x: Tensor) -> Tensor:
+    weights = apply(lambda value, top: maths.exp(value - top), x, largest(x, _axes_of(node)))
+    return apply(operator.truediv, weights, total(weights, _axes_of(node)))
+
+
+@converter("LogSoftmax", check=_within_rows)
+def log_softmax(_: RowEmitter, node: ir.Node, x: Tensor) -> Tensor:
+    shifted = apply(operator.sub, x, largest(x, _axes_of(node)))
+    return apply(operator.sub, shifted, apply(maths.log, total(apply(maths.exp, shifted), _axes_of(node))))
+
+
+def _inverse_root(node: ir.Node, variance: Tensor) -> Tensor:
+    epsilon = attribute(node, "epsilon", 1e-5)
+    return apply(lambda value: 1 / (value + epsilon).intrinsic("sqrt"), variance)
+
+
+def _rescale(x: Tensor, factor: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    scaled = apply(operator.mul, apply(operator.mul, x, factor).cast(scale.dtype), scale)
+    return apply(operator.add, scaled, bias) if bias else scaled
+
+
+@converter("LayerNormalization", check=_within_rows)
+def layer_normalization(
+    _: RowEmitter, node: ir.Node, x: Tensor, scale: Tensor, bias: Tensor | None = None
+) -> list[Tensor]:
+    centre = mean(x, _axes_of(node))
+    centred = apply(operator.sub, x, centre)
+    factor = _inverse_root(node, mean(_squares(centred), _axes_of(node)))
+    stash = ir.DataType(attribute(node, "stash_type", ir.DataType.FLOAT)).numpy()
+    return [_rescale(centred, factor, scale, bias), centre.cast(stash), factor.cast(stash)]
+
+
+@converter("RMSNormalization", check=_within_rows)
+def rms_normalization(_: RowEmitter, node: ir.Node, x: Tensor, scale: Tensor) -> Tensor:
+    return _rescale(x, _inverse_root(node, mean(_squares(x), _axes_of(node))), scale, None)
+
+
+def _is_frozen(node: ir.Node) -> str | None:
+    return "it is in training mode" if attribute(node, "training_mode") or len(node.outputs) > 1 else None
+
+
+@converter("BatchNormalization", check=_is_frozen)
+def batch_normalization(_: RowEmitter, node: ir.Node, x: Tensor, *channels: Tensor) -> Tensor:
+    scale, bias, centre, variance = (c.cast(x.dtype).reshape(-1, *[1] * (len(x.shape) - 2)) for c in channels)
+    return _rescale(apply(operator.sub, x, centre), _inverse_root(node, variance), scale, bias)

@@ -1,0 +1,120 @@
+"""Compiled code as a Python callable, on one thread or several."""
+
+import ctypes
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NoReturn
+
+import numpy as np
+
+from policyrunner.policies.backends import Part, Program, Scratch
+from policyrunner.policies.backends.native import jit
+from policyrunner.policies.backends.native.codegen.module import ENTRY, Module
+from policyrunner.policies.backends.native.target import Target
+from policyrunner.policies.errors import RunError
+from policyrunner.tensors import Array, TensorSpec
+from policyrunner.tensors.errors import ShapeError
+
+WORK_PER_THREAD = 2**22  # multiplications; waking a thread for fewer costs more than it saves
+
+
+class _MethodDef(ctypes.Structure):
+    """Python's PyMethodDef, which is part of its stable ABI."""
+
+    NO_ARGUMENTS = 4
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+class NativeProgram(Program):
+    """A part as machine code. `bind` makes a builtin function of it, which is cheaper to call than ctypes."""
+
+    def __init__(self, part: Part, module: Module, target: Target, threads: int) -> None:
+        super().__init__(part)
+        self.module, self.threads = module, threads
+        self._library = jit.load(module.source, target, module.imports)
+        self._method = _MethodDef(part.name.encode(), self._library.address(ENTRY), _MethodDef.NO_ARGUMENTS)
+        self._outcomes = (None, *(functools.partial(_complain, text) for text in module.complaints))
+        self._specs = (*self.inputs, *self.outputs)
+        self._shapes = functools.lru_cache(maxsize=64)(functools.partial(_shapes_at, self._specs))
+        self._batched = [(i, s.batch_axis) for i, s in enumerate(self._specs) if s.batch_axis is not None]
+
+    def bind(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Scratch
+    ) -> Callable[[], object]:
+        arrays = [*inputs, *outputs]
+        batch = rows = self._check(arrays)
+        if batch == 0 and any(spec.batch_axis is None for spec in self.outputs):
+            rows = 1  # those outputs are computed along with a row, so make one up
+            for index, _ in self._batched:
+                arrays[index] = np.zeros(self._specs[index].at(1), self._specs[index].dtype)
+        module = self.module
+        capacity = min(rows, module.block_rows)
+        room = capacity * module.scratch_per_row
+        threads = min(self.threads, rows * module.work_per_row // WORK_PER_THREAD)
+        if threads <= 1:
+            return self._builtin((0, rows, batch, capacity), scratch(room), arrays)
+        share, memory = math.ceil(rows / threads), scratch(room * threads)
+        calls = [
+            self._builtin((start, min(start + share, rows), batch, capacity), memory[i * room :], arrays)
+            for i, start in enumerate(range(0, rows, share))
+        ]
+        return functools.partial(_run_together, calls, self.threads - 1)
+
+    def _builtin(
+        self, frame: tuple[int, ...], scratch: Array, arrays: Sequence[Array]
+    ) -> Callable[[], object]:
+        # The function holds the tuple, and through `self` its own code, for as long as it lives.
+        bound = (self._outcomes, np.array(frame, np.int64), self.module.pool, scratch, *arrays, self)
+        function: Callable[[], object] = _new_builtin(ctypes.addressof(self._method), bound, None)
+        return function
+
+    def _check(self, arrays: Sequence[Array]) -> int:
+        """The batch size. Machine code trusts its addresses, so this is the last chance to refuse one."""
+        batch = 1
+        for index, axis in self._batched[:1]:
+            batch = arrays[index].shape[axis] if arrays[index].ndim > axis else 1
+        for array, spec, shape in zip(arrays, self._specs, self._shapes(batch), strict=True):
+            fits = isinstance(array, np.ndarray) and array.shape == shape and array.dtype == spec.dtype
+            if not fits or not array.flags.c_contiguous:
+                raise ShapeError(
+                    f"{self.name}, tensor {spec.name!r}: expected a C-contiguous {spec.dtype} array of shape "
+                    f"{shape}, got {array.dtype} {array.shape}; convert it with np.ascontiguousarray"
+                )
+        return batch
+
+
+def _shapes_at(specs: Sequence[TensorSpec], batch: int) -> list[tuple[int, ...]]:
+    return [spec.at(batch) for spec in specs]
+
+
+def _complain(message: str) -> NoReturn:
+    raise RunError(message)
+
+
+@functools.cache
+def _helpers(count: int, process: int) -> ThreadPoolExecutor:
+    """Threads that all programs share. They do not survive a fork, so each process has its own."""
+    return ThreadPoolExecutor(count, thread_name_prefix="policyrunner-native")
+
+
+def _run_together(calls: Sequence[Callable[[], object]], helpers: int) -> None:
+    others = [_helpers(helpers, os.getpid()).submit(call) for call in calls[1:]]
+    try:
+        calls[0]()
+    finally:
+        wait(others)
+    for other in others:
+        other.result()

@@ -1,0 +1,208 @@
+"""The program for one row of the batch, which converters build from a few kinds of operation.
+
+An operation yields a flat run of elements; shapes exist only in `Tensor`. Whatever merely moves elements
+(a transpose, a slice, a broadcast) is done by numpy at compile time, on their positions.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.backends.native.codegen.code import DType, Value
+from policyrunner.policies.graphs import dims
+from policyrunner.tensors import Array
+
+LARGEST_ROW = 2**22  # elements of one tensor; each of them has a position to keep while compiling
+
+_clock = itertools.count()
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    dtype: DType
+    size: int
+    operands: tuple["Operation", ...]
+    created: int = field(init=False, default_factory=_clock.__next__)  # always after its operands
+
+
+@dataclass(eq=False, repr=False)
+class Input(Operation):
+    index: int
+
+
+@dataclass(eq=False, repr=False)
+class BatchSize(Operation):
+    """The number of rows, which `Shape` tells."""
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Operation):
+    array: Array
+
+
+@dataclass(eq=False, repr=False)
+class View(Operation):
+    """The operand's elements at these positions."""
+
+    positions: Array
+
+
+@dataclass(eq=False, repr=False)
+class Map(Operation):
+    """A function of the operands, element by element."""
+
+    function: Callable[..., Value]
+    sparse: bool = False  # whether many results are likely to be zero
+
+
+@dataclass(eq=False, repr=False)
+class Reduce(Operation):
+    """The operand cut into `size` equal runs, each combined into one element."""
+
+    combine: Callable[[Value, Value], Value]
+    neutral: float
+
+
+@dataclass(eq=False, repr=False)
+class Join(Operation):
+    """Each operand's elements, put at its positions."""
+
+    positions: list[Array]
+
+
+@dataclass(eq=False, repr=False)
+class Dense(Operation):
+    """The operand, as vectors of the weights' height, times the weights, plus the bias."""
+
+    weights: Array
+    bias: Array | None = None
+
+
+@dataclass(eq=False, repr=False)
+class Lookup(Operation):
+    """For the i-th index (second operand), a run of the table (first) from `starts[i] + index * stride`."""
+
+    starts: Array
+    stride: int
+    extent: int  # an index from -extent up to extent - 1 is valid
+    complaint: str  # about any other
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """What converters pass around: a value at batch size 1."""
+
+    operation: Operation
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.operation.dtype
+
+    @property
+    def size(self) -> int:
+        return self.operation.size
+
+    @property
+    def array(self) -> Array | None:
+        """The contents, if they are constant."""
+        return self.operation.array.reshape(self.shape) if isinstance(self.operation, Constant) else None
+
+    def reshape(self, *shape: int) -> "Tensor":
+        return Tensor(self.operation, np.broadcast_to(0, self.size).reshape(shape).shape)
+
+    def rearrange(self, move: Callable[[Array], Array]) -> "Tensor":
+        """Apply a numpy function that only picks, repeats or reorders elements."""
+        if self.array is not None and (moved := move(self.array)).size <= self.size:
+            return literal(moved)
+        source, positions = source_of(self.operation)
+        positions = np.asarray(move(positions.reshape(self.shape)))
+        if np.array_equal(positions.ravel(), positions_in(source.size)):
+            return Tensor(source, positions.shape)
+        return Tensor(View(self.dtype, positions.size, (source,), positions.ravel()), positions.shape)
+
+    def broadcast(self, shape: tuple[int, ...]) -> "Tensor":
+        if math.prod(shape) == self.size:
+            return Tensor(self.operation, shape)
+        return self.rearrange(lambda array: np.broadcast_to(array, shape))
+
+    def transpose(self, order: Sequence[int]) -> "Tensor":
+        return self.rearrange(lambda array: array.transpose(order))
+
+    def take(self, indices: Array | Sequence[int] | int, axis: int) -> "Tensor":
+        return self.rearrange(lambda array: np.asarray(np.take(array, indices, axis)))
+
+    def split(self, sizes: Sequence[int], axis: int) -> list["Tensor"]:
+        ends = itertools.accumulate(sizes)
+        return [self.take(range(end - size, end), axis) for size, end in zip(sizes, ends, strict=True)]
+
+    def cast(self, dtype: DType) -> "Tensor":
+        return self if dtype == self.dtype else apply(lambda x: x.cast(dtype), self, dtype=dtype)
+
+    def packed(self) -> "Tensor":
+        """The same elements, side by side in a row of their own."""
+        return apply(lambda x: x, self) if isinstance(self.operation, View | Constant) else self
+
+
+def row_shape(value: ir.Value) -> tuple[int, ...]:
+    """A value's shape at batch size 1."""
+    return tuple(dim if isinstance(dim, int) else 1 for dim in dims(value) or ())
+
+
+def positions_in(*shape: int) -> Array:
+    return np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+
+
+def source_of(operation: Operation) -> tuple[Operation, Array]:
+    """The operation that holds these elements, and their positions in it."""
+    if isinstance(operation, View):
+        return operation.operands[0], operation.positions
+    return operation, positions_in(operation.size)
+
+
+def literal(array: Array) -> Tensor:
+    return Tensor(Constant(array.dtype, array.size, (), array), array.shape)
+
+
+def apply(
+    function: Callable[..., Value], *tensors: Tensor, dtype: DType | None = None, sparse: bool = False
+) -> Tensor:
+    """A function of broadcast tensors. Its result has the last one's type, unless `dtype` says otherwise."""
+    shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    operands = tuple(tensor.broadcast(shape).operation for tensor in tensors)
+    dtype = tensors[-1].dtype if dtype is None else dtype
+    return Tensor(Map(dtype, math.prod(shape), operands, function, sparse), shape)
+
+
+def reduce(
+    combine: Callable[[Value, Value], Value], neutral: float, x: Tensor, axes: Sequence[int]
+) -> Tensor:
+    """Combine the elements along some axes, which stay with size 1."""
+    reduced = sorted({axis % len(x.shape) for axis in axes})
+    shape = tuple(1 if axis in reduced else size for axis, size in enumerate(x.shape))
+    if math.prod(shape) == x.size:
+        return x
+    runs = x.transpose([axis for axis in range(len(shape)) if axis not in reduced] + reduced)
+    return Tensor(Reduce(x.dtype, math.prod(shape), (runs.operation,), combine, neutral), shape)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    first, *others = pieces = [tensor for tensor in tensors if tensor.size]
+    if not others:
+        return first
+    ends = np.cumsum([piece.shape[axis] for piece in pieces])
+    shape = list(first.shape)
+    shape[axis] = int(ends[-1])
+    positions = [block.ravel() for block in np.split(positions_in(*shape), ends[:-1], axis)]
+    operands = tuple(piece.operation for piece in pieces)
+    return Tensor(Join(first.dtype, math.prod(shape), operands, positions), tuple(shape))
+
+
+def dense(x: Tensor, weights: Array, bias: Array | None = None) -> Tensor:
+    """`x @ weights + bias` along the last axis."""
+    shape = (*x.shape[:-1], weights.shape[1])
+    return Tensor(Dense(x.dtype, math.prod(shape), (x.packed().operation,), weights, bias), shape)

@@ -1,0 +1,109 @@
+"""Compiling small models with the native backend alone, and running them between guard zones."""
+
+import platform
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+pytest.importorskip("llvmlite")
+
+from policyrunner.policies.backends import Part
+from policyrunner.policies.backends.native import NativeBackend, jit
+from policyrunner.policies.backends.native.target import Target
+from tests.support.models import judge, model
+
+GUARD = 256  # bytes on either side, all 0xFF: NaN to whatever reads them as floats
+
+
+def _runnable(cpu, *features):
+    if platform.machine() in ("x86_64", "AMD64") and all(map(jit.host().has, features)):
+        return [Target(jit.host().triple, cpu, ",".join(f"+{feature}" for feature in features))]
+    return []
+
+
+# The host, and older CPUs whose code it can run: other widths, fewer registers, and no FMA.
+TARGETS = [jit.host(), *_runnable("haswell", "avx", "avx2", "fma"), *_runnable("x86-64", "sse2")]
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.cpu)
+
+
+def typed(inputs, body, outputs="y", opset=20, **weights):
+    """A model whose outputs' types and shapes are inferred."""
+    proto = model(f"({inputs}) => ({outputs}) {{ {body} }}", opset, **weights)
+    return onnx.shape_inference.infer_shapes(proto, strict_mode=True, data_prop=True)
+
+
+def part_of(proto):
+    imported = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True))
+    for index, node in enumerate(imported.graph):
+        node.name, node.version = f"n{index}", imported.opset_imports[""]
+        for value in node.outputs:  # inference loses the name of the batch in a Reshape
+            if value.shape is not None and sum(not isinstance(dim, int) for dim in value.shape) == 1:
+                unnamed = [str(dim).startswith("unk") for dim in value.shape]
+                value.shape = ir.Shape(
+                    ["batch" if u else d for u, d in zip(unnamed, value.shape, strict=True)]
+                )
+    return Part("part", imported)
+
+
+def compiled(proto, target=None, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        if target:
+            patch.setattr(jit, "host", lambda: target)
+        return NativeBackend(**options).compile(part_of(proto))
+
+
+def guarded_run(program, inputs):
+    """The outputs, having checked that nothing around any array changed, and no input."""
+    zones = []
+
+    def guarded(nbytes):
+        zones.append(np.full(nbytes + 2 * GUARD, 0xFF, np.uint8))
+        return zones[-1][GUARD:-GUARD]
+
+    def like(shape, dtype):
+        return guarded(int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
+
+    copies = [like(array.shape, array.dtype) for array in inputs]
+    for copy, array in zip(copies, inputs, strict=True):
+        copy[...] = array
+    outputs = [like(spec.at(program.batch_of(inputs)), spec.dtype) for spec in program.outputs]
+    program.bind(copies, outputs, guarded)()
+    assert all((zone[:GUARD] == 0xFF).all() and (zone[-GUARD:] == 0xFF).all() for zone in zones)
+    assert [copy.tobytes() for copy in copies] == [array.tobytes() for array in inputs]
+    return outputs
+
+
+def random_inputs(program, batch, seed=0):
+    rng = np.random.default_rng(seed)
+    draws = {
+        "f": lambda shape: rng.standard_normal(shape),
+        "i": lambda shape: rng.integers(-3, 3, shape),
+        "u": lambda shape: rng.integers(0, 256, shape),
+        "b": lambda shape: rng.random(shape) < 0.5,
+    }
+    return [np.asarray(draws[spec.dtype.kind](spec.at(batch))).astype(spec.dtype) for spec in program.inputs]
+
+
+def rows_of(specs, arrays, rows):
+    pairs = zip(specs, arrays, strict=True)
+    return [array if spec.batch_axis is None else array.take(rows, spec.batch_axis) for spec, array in pairs]
+
+
+def check(proto, target=None, batch=13, inputs=None, reference=judge, tolerance=2e-5):
+    """The model agrees with the reference, and its rows have the same bits in batches of other sizes."""
+    program = compiled(proto, target)
+    inputs = random_inputs(program, batch) if inputs is None else inputs
+    actual = guarded_run(program, inputs)
+    expected = reference(proto, {spec.name: x for spec, x in zip(program.inputs, inputs, strict=True)})
+    for spec, array in zip(program.outputs, actual, strict=True):
+        np.testing.assert_allclose(
+            array, expected[spec.name], tolerance, tolerance, err_msg=spec.name, strict=True
+        )
+    batch = program.batch_of(inputs)
+    for rows in (np.arange(0), [batch - 1], np.arange(batch)[::-2]):
+        again = guarded_run(program, rows_of(program.inputs, inputs, rows))
+        wanted = rows_of(program.outputs, actual, rows)
+        assert [array.tobytes() for array in again] == [array.tobytes() for array in wanted]
+    return program

@@ -1,0 +1,50 @@
+"""Dense layers at awkward sizes, on each vector width that this machine can run."""
+
+import numpy as np
+import pytest
+
+from tests.policies.backends.native.support import check, compiled, each_target, guarded_run, typed
+from tests.support.models import mlp, normal
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("widths", "activation"),
+    [((1, 17, 65, 1), "Tanh"), ((3, 130, 300, 6), "Relu"), ((33, 15, 64, 47, 3), "LeakyRelu")],
+)
+def test_odd_widths(target, widths, activation):
+    check(mlp(*widths, activation=activation, last="Tanh", batch="batch"), target, batch=59)
+
+
+@each_target
+def test_float64(target):
+    weights = {
+        "w": normal(5, 41).astype(float),
+        "v": normal(41, 3).astype(float),
+        "b": normal(3).astype(float),
+    }
+    body = "z = MatMul(x, w) h = Relu(z) y = Gemm(h, v, b) small = Cast<to=1>(y)"
+    check(typed("double[batch, 5] x", body, "y, small", **weights), target, tolerance=1e-12)
+
+
+def test_a_row_has_the_same_bits_at_every_batch_size():
+    program = compiled(mlp(17, 100, 70, 6, activation="Relu", batch="batch"))
+    x = normal(110, 17)
+    (whole,) = program.run([x])
+    for batch in range(110):
+        assert guarded_run(program, [x[:batch]])[0].tobytes() == whole[:batch].tobytes()
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_skipping_zeros_changes_nothing(batch):
+    """A single row skips the zeros that a Relu leaves, and a tile of six does not."""
+
+    def answer(x, w):
+        program = compiled(
+            typed("float[batch, 3] x", "h = Relu(x) y = MatMul(h, w)", w=np.float32(w)[:, None])
+        )
+        return program.run([np.float32([x] * batch)])[0][0, 0]
+
+    assert np.isnan(answer([0, np.nan, 0], [1, 1, 1]))
+    assert np.isnan(answer([-1, 1, 1], [np.inf, 1, 1]))
+    assert not np.signbit(answer([1e-30, 0, 0], [-1e-30, 1, 1]))
