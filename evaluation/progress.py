@@ -10,7 +10,7 @@ _REDRAW_SECONDS = 0.1
 
 @contextlib.contextmanager
 def progress_bar(total: int, wanted: bool = True) -> Iterator[Callable[[], None]]:
-    """Give a function to call after each of `total` episodes. The bar, on standard error, ends with the block."""
+    """Give a function to call after each of `total` episodes. The bar is on standard error."""
     if not (wanted and sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return

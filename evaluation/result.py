@@ -3,20 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from policyrunner.envs.episodes import Episode
 from policyrunner.evaluation import result_files, statistics
 from policyrunner.evaluation.result_rows import Rows, plain
 from policyrunner.evaluation.statistics.episodes import TAIL
 from policyrunner.evaluation.statistics.intervals import Floats, Interval, figure, mean
 from policyrunner.policies.files import PathLike
 from policyrunner.tensors.errors import UsageError
-
-if TYPE_CHECKING:
-    from policyrunner.envs.episodes import Episode
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +41,7 @@ class Result:
     @classmethod
     def from_episodes(
         cls,
-        episodes: "Iterable[Episode]",
+        episodes: Iterable[Episode],
         provenance: Mapping[str, Any] | None = None,
         notes: Iterable[str] = (),
     ) -> Self:

@@ -7,13 +7,17 @@ stands as JSON in one cell of its last column, `about`.
 import csv
 import io
 import json
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import msgspec
 import numpy as np
 
+from policyrunner.envs.episodes import Ending
+from policyrunner.evaluation.result_rows import by_seed
 from policyrunner.policies.files import PathLike, check_output, check_version, read_text, replacing
 from policyrunner.tensors.errors import FileError
 
@@ -22,16 +26,14 @@ if TYPE_CHECKING:
 
 FORMAT = "policyrunner-result"
 VERSION = 1
-ENDINGS = {name: name for name in ("terminated", "truncated", "capped")}  # one string for a million rows
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_Ending = Literal["terminated", "truncated", "capped"]
 _Return = float | None  # `--json` prints null for what is not finite
 _COLUMNS: dict[str, tuple[str, Any]] = {
     "seed": ("seeds", _Count),
     "return": ("returns", _Return),
     "length": ("lengths", _Count),
-    "ending": ("endings", _Ending),
+    "ending": ("endings", Ending),
     "success": ("successes", bool | None),
 }
 _REMEDY = "give a file that `policyrunner eval --out` or `Result.save` wrote"
@@ -41,7 +43,7 @@ class _Stored(msgspec.Struct):
     seeds: list[_Count]
     returns: list[_Return]
     lengths: list[_Count]
-    endings: list[_Ending]
+    endings: list[Ending]
     successes: list[bool | None]
     info: dict[str, list[Any]]
     agent_returns: dict[str, list[_Return]]
@@ -110,13 +112,15 @@ def _fields(stored: _Stored, where: str) -> dict[str, Any]:
     columns += [stored.clipped] if stored.clipped is not None else []
     if any(len(column) != len(stored.seeds) for column in columns):
         raise FileError(f"{where}: the result's columns differ in length; {_REMEDY}")
-    return {
-        **msgspec.structs.asdict(stored),
+    fields = msgspec.structs.asdict(stored)
+    about = {name: fields.pop(name) for name in ("provenance", "notes", "seconds")}
+    fields |= {
         "seeds": np.array(stored.seeds, np.int64),
         "returns": np.array(stored.returns, np.float64),
         "lengths": np.array(stored.lengths, np.int64),
         "clipped": np.array(stored.clipped, np.int64) if stored.clipped else None,
     }
+    return about | by_seed(fields)  # a spreadsheet may have sorted the rows
 
 
 def _write_table(result: "Result", stream: TextIO) -> None:
@@ -140,17 +144,18 @@ def _cell(value: Any) -> str:
 
 
 def _value(cell: str) -> Any:
-    if cell in ENDINGS or not cell:
-        return ENDINGS.get(cell)
+    if not cell:
+        return None
     try:
         return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
     except ValueError:
-        return cell
+        return sys.intern(cell)
 
 
 def _rows(text: str) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
-    separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)  # spreadsheets choose their own
+    first = re.search("[,;\t]", text)  # spreadsheets choose their own separator
+    separator = first[0] if first else ","
     return (row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if any(row))
 
 

@@ -1,15 +1,13 @@
 """Gathering episodes into the columns of a `Result`, at a few dozen bytes each."""
 
+import sys
 from array import array
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from policyrunner.evaluation.result_files import ENDINGS
-
-if TYPE_CHECKING:
-    from policyrunner.envs.episodes import Episode
+from policyrunner.envs.episodes import Episode
 
 
 class Rows:
@@ -24,12 +22,12 @@ class Rows:
         self._info: dict[str, list[Any]] = {}
         self._agent_returns: dict[str, list[Any]] = {}
 
-    def add(self, episode: "Episode") -> None:
+    def add(self, episode: Episode) -> None:
         """Keep an episode's row."""
         self.note = self.note or episode.note
         self._returns.append(episode.total_reward)
         self._lengths.append(episode.length)
-        self._endings.append(ENDINGS[episode.ending])
+        self._endings.append(sys.intern(episode.ending))  # a worker's are new strings each time
         self._successes.append(episode.success)
         _append(self._info, episode.info, len(self._seeds))
         _append(self._agent_returns, episode.agent_returns or {}, len(self._seeds))
@@ -40,22 +38,32 @@ class Rows:
 
     def columns(self) -> dict[str, Any]:
         """The fields of a `Result`, in the order of the seeds."""
-        order = np.argsort(self._seeds, kind="stable")
+        return by_seed(
+            {
+                "seeds": np.asarray(self._seeds),
+                "returns": np.asarray(self._returns),
+                "lengths": np.asarray(self._lengths),
+                "endings": self._endings,
+                "successes": self._successes,
+                "info": self._info,
+                "agent_returns": self._agent_returns,
+                "clipped": np.reshape(self._clipped, (-1, self._dimensions)) if self._clipped else None,
+            }
+        )
 
-        def take(column: list[Any]) -> list[Any]:
+
+def by_seed(columns: dict[str, Any]) -> dict[str, Any]:
+    """Copies of a `Result`'s columns, with a row for each seed, in order."""
+    order = np.argsort(columns["seeds"], kind="stable")
+
+    def take(column: Any) -> Any:
+        if isinstance(column, dict):
+            return {key: take(column[key]) for key in sorted(column)}
+        if isinstance(column, list):
             return [column[row] for row in order]
+        return None if column is None else column[order]
 
-        clipped = np.reshape(self._clipped, (-1, self._dimensions))[order] if self._clipped else None
-        return {
-            "seeds": np.asarray(self._seeds)[order],
-            "returns": np.asarray(self._returns)[order],
-            "lengths": np.asarray(self._lengths)[order],
-            "endings": take(self._endings),
-            "successes": take(self._successes),
-            "info": {key: take(self._info[key]) for key in sorted(self._info)},
-            "agent_returns": {key: take(self._agent_returns[key]) for key in sorted(self._agent_returns)},
-            "clipped": clipped,
-        }
+    return {name: take(column) for name, column in columns.items()}
 
 
 def _append(columns: dict[str, list[Any]], cells: Mapping[Any, Any], row: int) -> None:

@@ -95,7 +95,7 @@ def probability_of_improvement(
     resamples: int = RESAMPLES,
     seed: int = 0,
 ) -> Aggregate:
-    """The chance that a run of the candidate beats a run of the baseline on a random task; ties count half."""
+    """The chance that a candidate's run beats a baseline's run on a random task. Ties count half."""
     new, old = _tasks(candidate), _tasks(baseline)
     if new.keys() != old.keys():
         raise UsageError(f"the candidate has the tasks {list(new)} and the baseline {list(old)}; match them")

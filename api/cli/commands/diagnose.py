@@ -1,0 +1,62 @@
+"""`policyrunner diagnose`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from policyrunner.cli import options
+from policyrunner.cli.output import note, show, stdout_to_stderr
+
+
+def command(
+    model: options.Model,
+    env: options.Env,
+    episodes: options.Episodes = 20,
+    seed: options.Seed = 0,
+    backend: options.Backend = "auto",
+    normalize: options.Normalize = None,
+    contract: options.ContractFile = None,
+    settings: options.Settings = None,
+    stochastic: options.Stochastic = False,
+    env_kwargs: options.EnvKwargs = None,
+    wrappers: options.Wrappers = None,
+    lanes: options.Lanes = None,
+    max_steps: options.MaxSteps = None,
+    workers: options.Workers = None,
+    write_statistics: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.json", help="Save the estimated statistics, for use with --normalize."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find out why a policy scores worse than in training."""
+    with stdout_to_stderr():
+        from policyrunner.envs.source import parse_kwargs
+        from policyrunner.evaluation.diagnose import diagnose
+        from policyrunner.policies.files import check_output, write_file
+
+        if write_statistics:
+            check_output(write_statistics, filter(None, (model, normalize, contract)))
+        diagnosis = diagnose(
+            model,
+            env,
+            episodes,
+            seed=seed,
+            backend=backend,
+            normalize=normalize,
+            contract=[contract, *(settings or ())],
+            deterministic=not stochastic,
+            env_kwargs=parse_kwargs(env_kwargs),
+            wrappers=wrappers,
+            lanes=lanes,
+            max_steps=max_steps,
+            workers=workers,
+        )
+    show(diagnosis, as_json)
+    if write_statistics and diagnosis.estimated_statistics:
+        write_file(write_statistics, json.dumps(diagnosis.estimated_statistics) + "\n")
+        note(f"wrote {write_statistics}")
+    elif write_statistics:
+        note(f"warning: no statistics could be estimated, so {write_statistics} was not written")

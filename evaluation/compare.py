@@ -1,0 +1,133 @@
+"""Is a candidate really better than the baseline?"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from policyrunner.agents.agent import Agent
+from policyrunner.agents.contract_settings import ContractLike
+from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
+from policyrunner.evaluation.contrast import Contrast, contrast, table
+from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.statistics.intervals import check_share, figure
+from policyrunner.evaluation.workers.job import Job
+from policyrunner.evaluation.workers.running import Runner, schedule
+from policyrunner.policies.policy import ModelLike
+from policyrunner.tensors.errors import UsageError
+
+_VERDICTS = {
+    "better": "is better than the baseline",
+    "worse": "is worse than the baseline",
+    "identical": "has the baseline's return on every seed",
+    "too few episodes to tell": "may be better or worse: too few episodes to tell",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Candidates against one baseline, on shared seeds. All intervals hold together at `confidence`."""
+
+    baseline_name: str
+    baseline: Result
+    candidates: list[Contrast]
+    confidence: float
+
+    def to_dict(self) -> dict[str, Any]:
+        """The comparison as plain data."""
+        return {
+            "confidence": self.confidence,
+            "baseline": {"name": self.baseline_name, "result": self.baseline.to_dict()},
+            "candidates": [candidate.to_dict() for candidate in self.candidates],
+        }
+
+    def __str__(self) -> str:
+        lines = [table(f"{self.baseline_name} (baseline)", self.baseline, self.candidates, self.confidence)]
+        for candidate in self.candidates:
+            lines += ["", f"{candidate.name} {_VERDICTS[candidate.verdict]}.", *self._widest(candidate)]
+        results = [self.baseline, *(candidate.result for candidate in self.candidates)]
+        notes = dict.fromkeys(note for result in results for note in result.notes)
+        return "\n".join([*lines, *(f"note: {note}" for note in notes)])
+
+    def _widest(self, candidate: Contrast) -> Iterator[str]:
+        for seed, row in zip(
+            candidate.widest_seeds, np.searchsorted(self.baseline.seeds, candidate.widest_seeds), strict=True
+        ):
+            ours, theirs = candidate.result.returns[row], self.baseline.returns[row]
+            yield f"  seed {seed}: {figure(ours)} against the baseline's {figure(theirs)}"
+
+
+def compare(
+    baseline: ModelLike | Agent,
+    candidates: ModelLike | Agent | Sequence[ModelLike | Agent],
+    env: EnvLike,
+    episodes: int = 100,
+    *,
+    seed: int = 0,
+    confidence: float = 0.95,
+    backend: Any = None,
+    normalize: Any = None,
+    contract: ContractLike = None,
+    deterministic: bool | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Iterable[Wrapper] | None = (),
+    lanes: int | None = None,
+    max_steps: int | None = None,
+    reuse_envs: bool = False,
+    workers: int | None = 1,
+    timeout: float | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Play one candidate, or a list of them, on the same seeds as a baseline.
+
+    The options are those of `evaluate`, and apply to every policy. `normalize` may also be a list with a
+    file (or None) for each, the baseline's first. Policies that differ in more go in as ready agents.
+
+    >>> found = compare("old.onnx", "new.onnx", "LunarLander-v3").candidates[0]  # doctest: +SKIP
+    >>> found.verdict, found.difference, found.interval  # doctest: +SKIP
+    """
+    check_share("confidence", confidence)
+    seeds, runner = schedule(episodes, seed), Runner(workers, timeout, progress)
+    policies = [baseline, *(candidates if isinstance(candidates, list | tuple) else [candidates])]
+    if len(policies) < 2:
+        raise UsageError("there is no candidate to compare with the baseline; give at least one")
+    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers)
+    jobs = [  # all are checked before any is played
+        Job.build(
+            policy,
+            source,
+            backend=backend,
+            normalize=statistics,
+            contract=contract,
+            deterministic=deterministic,
+            lanes=lanes,
+            max_steps=max_steps,
+            reuse_envs=reuse_envs,
+        )
+        for policy, statistics in zip(policies, _for_each(normalize, len(policies)), strict=True)
+    ]
+    (name, first), *others = zip(_names(jobs), (runner.run(job, seeds) for job in jobs), strict=True)
+    return Comparison(name, first, contrast(first, dict(others), confidence), confidence)
+
+
+def _for_each(normalize: Any, count: int) -> list[Any]:
+    files = isinstance(normalize, list | tuple) and all(
+        isinstance(file, str | os.PathLike | None) for file in normalize
+    )
+    if not files:
+        return [normalize] * count
+    if len(normalize) not in (1, count):
+        raise UsageError(f"{len(normalize)} statistics files for {count} policies; give one, or one for each")
+    return list(normalize) * (count // len(normalize))
+
+
+def _names(jobs: list[Job]) -> list[str]:
+    """The shortest names that tell the policies apart."""
+    policies = [job.agent.policy for job in jobs]
+    names = [policy.name for policy in policies]
+    for choice in (names, [str(policy.path or policy.name) for policy in policies]):
+        if len(set(choice)) == len(jobs):
+            return choice
+    return [f"{name} #{number}" for number, name in enumerate(names, 1)]
