@@ -14,6 +14,10 @@ class LimitError(ModelError):
 class UnsupportedError(PolicyRunnerError):
     """No chosen backend can run some of the model."""
 
+    def __init__(self, message: str, node: str | None = None) -> None:
+        super().__init__(message)
+        self.node = node  # the first node at fault, where that is known
+
 
 class RunError(PolicyRunnerError):
     """A node failed on the inputs that it was given."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from policyrunner.tensors import Array, TensorSpec
 from policyrunner.tensors.allocator import aligned
 
 Scratch: TypeAlias = Callable[[int], Array]
-"""Gives that many bytes (uint8, 64-byte aligned). Ask once per `bind`; contents do not outlast a run."""
+"""Gives that many bytes (uint8, 64-byte aligned). Ask during `bind`; contents do not outlast a run."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,14 @@ class Part:
         return tuple(map(spec_of, self.graph.outputs))
 
 
+class Signature(NamedTuple):
+    """The outside of a program that is made of other programs rather than from a part."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
 class Program:
     """A precompiled part. Override `bind`, `run` or both: each falls back on the other.
 
@@ -62,7 +70,7 @@ class Program:
     overlapping. A program is shared between threads, so whatever changes belongs to one `bind` or `run`.
     """
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part | Signature) -> None:
         self.name = part.name
         self.inputs = part.inputs
         self.outputs = part.outputs

@@ -1,0 +1,169 @@
+"""Decide who runs which nodes, and compile the parts into one program."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from policyrunner.policies.backends.base import Backend, Part, Program, Signature
+from policyrunner.policies.backends.partition import debug_name, extract, partition
+from policyrunner.policies.backends.pipeline import Pipeline
+from policyrunner.policies.backends.registry import GENERAL, Preference
+from policyrunner.policies.diagnostics import Diagnostic, Level
+from policyrunner.policies.errors import LimitError, UnsupportedError
+from policyrunner.policies.graphs import constant, describe, operator_name, reads, schema_of, spec_of
+from policyrunner.policies.limits import Limits
+from policyrunner.tensors import Array
+
+# Each cut costs a call and the fusions across it. Under `auto`, `native` therefore gets a part of a graph
+# only if the part has a dense layer, and only in a graph that stays in few pieces.
+_DENSE = frozenset({"Gemm", "MatMul", "LSTM", "GRU", "RNN"})
+_MOST_PARTS = 4
+
+
+class Placement(NamedTuple):
+    """Who runs one part of a graph."""
+
+    backend: str
+    part: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A whole graph, ready to run."""
+
+    program: Pipeline
+    placements: list[Placement]
+    diagnostics: list[Diagnostic]
+
+
+def label(placements: Sequence[Placement]) -> str:
+    """The backends at work, such as "native" or "onnxruntime+native"."""
+    return "+".join(dict.fromkeys(placement.backend for placement in placements))
+
+
+class Plan:
+    """A graph cut into parts. Raises UnsupportedError, listing every node that no backend takes."""
+
+    def __init__(self, model: ir.Model, preference: Preference) -> None:
+        self._model = model
+        self._preference = preference
+        self._constants = _constant_outputs(model.graph)
+        self._nodes = [node for node in model.graph if node.outputs[0].name not in self._constants]
+        self._declined: dict[tuple[Backend, ir.Node], str | None] = {}
+        self._parts = self._cut()
+
+    @property
+    def placements(self) -> list[Placement]:
+        """Who runs what."""
+        return [
+            Placement(
+                backend.name, debug_name(backend.name, index, nodes), [node.name or "" for node in nodes]
+            )
+            for index, (backend, nodes) in enumerate(self._parts)
+        ] or [Placement(self._preference.backends[0].name, "constants", [])]
+
+    def compile(self, limits: Limits, *, invariant: bool) -> Compiled:
+        """Compile each part. Under `auto`, one that fails goes to the next backend."""
+        graph, diagnostics = self._model.graph, []
+        steps: list[Program] = []
+        while len(steps) < len(self._parts):
+            backend, nodes = self._parts[len(steps)]
+            part = self._part(len(steps), limits, invariant)
+            try:
+                steps.append(backend.compile(part))
+            except LimitError:
+                raise
+            except Exception as error:
+                reason = f"{backend.name} fails to compile the part from {describe(nodes[0])} on: {error}"
+                if not self._preference.auto:
+                    raise UnsupportedError(reason) from error
+                diagnostics.append(
+                    Diagnostic(Level.WARNING, f"{reason}; the next backend runs it", nodes[0].name)
+                )
+                self._decline(backend, nodes, str(error))
+                self._parts, steps = self._cut(), []
+        signature = Signature(
+            graph.name or "", tuple(map(spec_of, graph.inputs)), tuple(map(spec_of, graph.outputs))
+        )
+        return Compiled(Pipeline(signature, steps, self._constants), self.placements, diagnostics)
+
+    def _part(self, index: int, limits: Limits, invariant: bool) -> Part:
+        backend, nodes = self._parts[index]
+        later = {value for _, others in self._parts[index + 1 :] for node in others for value in reads(node)}
+        outputs = [
+            value for node in nodes for value in node.outputs if value in later or value.is_graph_output()
+        ]
+        name = debug_name(backend.name, index, nodes)
+        return Part(name, extract(self._model, nodes, outputs, name), invariant, limits)
+
+    def _reason(self, backend: Backend, node: ir.Node) -> str | None:
+        if (backend, node) not in self._declined:
+            self._declined[backend, node] = backend.supports(node).reason
+        return self._declined[backend, node]
+
+    def _decline(self, backend: Backend, nodes: Sequence[ir.Node], reason: str) -> None:
+        self._declined |= {(backend, node): reason for node in nodes}
+
+    def _cut(self) -> list[tuple[Backend, list[ir.Node]]]:
+        parts = partition(self._owners(self._preference.backends))
+        if not self._preference.auto or all(backend.name not in GENERAL for backend, _ in parts):
+            return parts
+        owners = {node: backend for backend, nodes in parts for node in nodes}
+        general = next(backend for backend, _ in parts if backend.name in GENERAL)
+        for keep_dense in (True, False):
+            for backend, nodes in parts:
+                pays = keep_dense and any(node.op_type in _DENSE for node in nodes)
+                if (
+                    backend.name == "native"
+                    and not pays
+                    and not any(self._reason(general, node) for node in nodes)
+                ):
+                    owners |= dict.fromkeys(nodes, general)
+            parts = partition({node: owners[node] for node in self._nodes})
+            if len(parts) <= _MOST_PARTS:
+                break
+        return parts
+
+    def _owners(self, backends: Sequence[Backend]) -> dict[ir.Node, Backend]:
+        owners: dict[ir.Node, Backend] = {}
+        left = self._nodes
+        for backend in backends:
+            taken = [node for node in left if self._reason(backend, node) is None]
+            if backend.name not in GENERAL or len(taken) == len(left):
+                owners |= dict.fromkeys(taken, backend)
+                left = [node for node in left if node not in owners]
+        if left:
+            raise self._refusal(left, backends)
+        return {node: owners[node] for node in self._nodes}
+
+    def _refusal(self, nodes: Sequence[ir.Node], backends: Sequence[Backend]) -> UnsupportedError:
+        general = [backend for backend in backends if backend.name in GENERAL]
+        by_operator: dict[str, list[ir.Node]] = {}
+        for node in nodes:
+            if not general or any(self._reason(backend, node) for backend in general):
+                by_operator.setdefault(operator_name(node), []).append(node)
+        lines = ["the chosen backends cannot run these operators:"]
+        for first, *more in by_operator.values():
+            lines.append(f"  {describe(first)}" + (f" and {len(more)} more like it" if more else ""))
+            reasons = ((backend.name, self._reason(backend, first)) for backend in backends)
+            lines += [f"    {name}: {reason or 'takes it, but not the rest'}" for name, reason in reasons]
+        unknown = [name for name, (first, *_) in by_operator.items() if schema_of(first) is None]
+        remedy = (
+            f"give a function with load(functions={{{unknown[0]!r}: ...}})"
+            if unknown
+            else "try another backend"
+        )
+        lines.append(f"{remedy}, or choose outputs that do not need them")
+        return UnsupportedError("\n".join(lines), next(iter(by_operator.values()))[0].name)
+
+
+def _constant_outputs(graph: ir.Graph) -> dict[str, Array]:
+    copies = ((value, value.producer()) for value in graph.outputs if not value.uses())
+    return {
+        value.name or "": array
+        for value, node in copies
+        if node is not None and node.op_type == "Identity" and (array := constant(node.inputs[0])) is not None
+    }

@@ -1,0 +1,142 @@
+"""Run parts in onnxruntime, through IOBinding."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.backends.base import Backend, Part, Program, Scratch, Signature, Support
+from policyrunner.policies.backends.chunks import Chunks
+from policyrunner.policies.backends.ort import sessions
+from policyrunner.policies.backends.ort.loops import GUARD, guard_loops
+from policyrunner.policies.errors import RunError, UnsupportedError
+from policyrunner.policies.graphs import ORDINARY_TYPES, attribute, constant, schema_of, subgraphs
+from policyrunner.policies.passes.export import portable
+from policyrunner.tensors import Array
+from policyrunner.tensors.errors import PolicyRunnerError
+
+# Each entry of these operators' outputs is a copy, a choice or one correctly rounded operation.
+_EXACT = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat Div Equal Expand Flatten Floor Gather GatherElements
+    Greater GreaterOrEqual Identity IsInf IsNaN LeakyRelu Less LessOrEqual Max MaxPool Min Mul Neg Not OneHot Or Pad
+    ReduceMax ReduceMin Relu Reshape Sign Slice Split Squeeze Sub Tile Transpose Unsqueeze Where Xor"""
+# On the CPU, these work through a row in the same way whatever the batch. Log, Elu and others do not.
+_ROW_BY_ROW = "Gemm MatMul Sigmoid Softmax Tanh"
+_INVARIANT = frozenset(f"{_EXACT} {_ROW_BY_ROW}".split())
+
+
+class OrtBackend(Backend):
+    """onnxruntime. A provider that is asked for and missing is an error, not a fallback."""
+
+    name = "onnxruntime"
+
+    def __init__(self, *, threads: int = 1, providers: Sequence[sessions.Provider] | None = None) -> None:
+        super().__init__(threads=threads)
+        self.providers = [providers] if isinstance(providers, str) else list(providers or [sessions.CPU])
+        sessions.check_providers(self.providers)
+
+    def supports(self, node: ir.Node) -> Support:
+        if inner_nodes := [inner for graph in subgraphs(node) for inner in graph]:
+            return next((answer for answer in map(self.supports, inner_nodes) if not answer), Support())
+        for value in (*node.inputs, *node.outputs):
+            if value is not None and value.dtype is not None and value.dtype not in ORDINARY_TYPES:
+                return Support(f"tensor {value.name!r} has the unsupported type {value.dtype}")
+        first = node.inputs[0] if node.inputs else None
+        if node.op_type in ("LSTM", "GRU", "RNN") and first is not None and first.dtype == ir.DataType.DOUBLE:
+            return Support(f"onnxruntime has no float64 {node.op_type}")  # it would load, then fail to run
+        if node.op_type in ("LSTM", "GRU", "RNN") and attribute(node, "layout"):
+            return Support(f"onnxruntime has no batch-first {node.op_type}")
+        if any(value is not None and value.type is None for value in node.inputs) and schema_of(node):
+            return Support()  # only compiling can tell
+        return Support(None if any(subgraphs(node)) else _refusal(portable(_alone(node)).SerializeToString()))
+
+    def compile(self, part: Part) -> Program:
+        program = _Session(part, self)
+        if not part.invariant or (self.providers == [sessions.CPU] and all(map(_is_invariant, part.graph))):
+            return program
+        batched = any(spec.batch_axis is not None for spec in part.inputs)
+        return Chunks(Signature(part.name, part.inputs, part.outputs), program, 1) if batched else program
+
+
+def _is_invariant(node: ir.Node) -> bool:
+    if node.op_type in ("Gemm", "MatMul") and constant(node.inputs[1]) is None:
+        return False  # weights that are not packed ahead take another kernel for one row
+    whole_numbers = all(value.dtype and not value.dtype.is_floating_point() for value in node.inputs if value)
+    return not node.domain and (node.op_type in _INVARIANT or whole_numbers)
+
+
+def _alone(node: ir.Node) -> ir.Model:
+    """A model of one node with no names or shapes of its own, so that like nodes give like bytes."""
+    inputs = [value and ir.Value(name=f"x{i}", type=value.type) for i, value in enumerate(node.inputs)]
+    outputs = [
+        ir.Value(name=f"y{i}" if value.name else "", type=value.type) for i, value in enumerate(node.outputs)
+    ]
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        inputs,
+        node.attributes.values(),
+        outputs=outputs,
+        version=node.version,
+        name="node",
+    )
+    graph = ir.Graph(
+        [value for value in inputs if value is not None],
+        [value for value in outputs if value.name],
+        nodes=[copy],
+        opset_imports={"": 18, node.domain: node.version or 1},
+        name="probe",
+    )
+    return ir.Model(graph, ir_version=10)
+
+
+@functools.lru_cache(maxsize=1024)
+def _refusal(model: bytes) -> str | None:
+    """Ask onnxruntime itself: its kernels and their types change with every release."""
+    try:
+        sessions.open_session(model)
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+class _Session(Program):
+    def __init__(self, part: Part, backend: OrtBackend) -> None:
+        super().__init__(part)
+        self._limits = part.limits
+        model = portable(guard_loops(part.model, part.limits.loop_iterations)).SerializeToString()
+        self._session = sessions.open_session(model, backend.threads, backend.providers)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            results = self._session.run(
+                None, {spec.name: x for spec, x in zip(self.inputs, inputs, strict=True)}
+            )
+        except Exception as error:
+            raise self._failure(error) from None
+        return [np.require(result, requirements="OW") for result in results]
+
+    def bind(
+        self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Scratch
+    ) -> Callable[[], object]:
+        if not all(array.size for array in (*inputs, *outputs)):
+            return super().bind(inputs, outputs, scratch)
+        binding = self._session.io_binding()
+        sides = ((binding.bind_input, self.inputs, inputs), (binding.bind_output, self.outputs, outputs))
+        for bind, specs, arrays in sides:
+            for spec, array in zip(specs, arrays, strict=True):
+                bind(spec.name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        run = self._session.run_with_iobinding
+
+        def call(_alive: object = (inputs, outputs)) -> None:
+            try:
+                run(binding)
+            except Exception as error:
+                raise self._failure(error) from None
+
+        return call
+
+    def _failure(self, error: Exception) -> PolicyRunnerError:
+        if GUARD in str(error):
+            return self._limits.error("loop_iterations", "a Loop does not end")
+        return RunError(f"onnxruntime: {sessions.reason(error)}")

@@ -1,0 +1,85 @@
+"""Find backends by name, and settle the order in which they are asked."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from policyrunner.policies.backends.base import Backend
+from policyrunner.policies.backends.functions import FunctionBackend, Functions
+from policyrunner.policies.errors import UnsupportedError
+from policyrunner.policies.extras import require
+from policyrunner.tensors.errors import UsageError, did_you_mean
+
+ENTRY_POINTS = "policyrunner.backends"
+GENERAL = ("onnxruntime", "numpy")  # they run all that is left of a graph, or refuse
+_BUILT_IN = {"native": "native:NativeBackend", "onnxruntime": "ort:OrtBackend", "numpy": "numpy:NumpyBackend"}
+
+BackendLike: TypeAlias = str | Backend | Sequence[str | Backend]
+
+
+@dataclass(frozen=True)
+class Preference:
+    """Backends in the order in which they are asked."""
+
+    backends: tuple[Backend, ...]
+    auto: bool  # whether a part may go to the next backend when it fails to compile or does not pay
+
+
+def installed() -> list[str]:
+    """The names of the backends that can be used here, plug-ins included."""
+    ours = [name for name in _BUILT_IN if name != "native" or importlib.util.find_spec("llvmlite")]
+    return list(dict.fromkeys([*ours, *sorted(importlib.metadata.entry_points(group=ENTRY_POINTS).names)]))
+
+
+def create(name: str, threads: int = 1) -> Backend:
+    """A backend by name, with its default options."""
+    if name == "native":
+        require("llvmlite", "native", "the native backend")
+    if name in _BUILT_IN:
+        module, _, attribute = _BUILT_IN[name].partition(":")
+        kind = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+    elif name in (points := importlib.metadata.entry_points(group=ENTRY_POINTS)).names:
+        try:
+            kind = points[name].load()
+        except Exception as error:
+            raise UnsupportedError(
+                f"backend {name!r} fails to load ({error!r}); reinstall its package"
+            ) from error
+    else:
+        raise UsageError(f"there is no backend {name!r}; {did_you_mean(name, ['auto', *installed()])}")
+    backend: Backend = kind(threads=threads)
+    return backend
+
+
+def choose(
+    backend: BackendLike,
+    threads: int = 1,
+    providers: Sequence[str] | None = None,
+    functions: Functions | None = None,
+) -> Preference:
+    """The preference list for `load`'s options. It depends on them and on what is installed, never on timing."""
+    if type(threads) is not int or threads < 1:
+        raise UsageError(f"threads={threads!r}: give a whole number from 1 up")
+    wanted = list(backend) if isinstance(backend, list | tuple) else [backend]
+    if not wanted or not all(isinstance(item, str | Backend) for item in wanted):
+        raise UsageError(f"backend={backend!r}: give a name, a Backend, or a list of those")
+    auto = "auto" in wanted
+    if auto:
+        usual = ["native", *GENERAL] if importlib.util.find_spec("llvmlite") else GENERAL
+        wanted = [*wanted[: wanted.index("auto")], *(["onnxruntime"] if providers else usual)]
+    elif not any(getattr(item, "name", item) in GENERAL for item in wanted):
+        wanted += GENERAL
+    if providers and "onnxruntime" not in wanted:
+        raise UsageError("providers apply to the onnxruntime backend; choose that backend, or leave them out")
+
+    def resolve(item: object) -> Backend:
+        if item == "onnxruntime" and providers:
+            from policyrunner.policies.backends.ort import OrtBackend
+
+            return OrtBackend(threads=threads, providers=providers)
+        return item if isinstance(item, Backend) else create(str(item), threads)
+
+    return Preference((*([FunctionBackend(functions)] if functions else []), *map(resolve, wanted)), auto)

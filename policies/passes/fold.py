@@ -1,0 +1,163 @@
+"""Compute at load what does not depend on the inputs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies import ops
+from policyrunner.policies.builder import Builder
+from policyrunner.policies.errors import ModelError, UnsupportedError
+from policyrunner.policies.graphs import (
+    ORDINARY_TYPES,
+    attribute,
+    constant,
+    describe,
+    dims,
+    input_at,
+    reads,
+    schema_of,
+    static_shape,
+    subgraphs,
+)
+from policyrunner.policies.limits import Limits
+from policyrunner.policies.passes.noise import samples
+from policyrunner.policies.passes.prune import detach, prune
+from policyrunner.policies.passes.shapes import check_bytes, infer_node
+from policyrunner.tensors import Array
+
+_NO_LARGER_THAN_INPUT = ("NonZero", "Compress", "Unique")  # safe to run before their size is known
+_NEUTRAL_OPERAND = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
+_SAME_IF_SAME_SHAPE = (
+    "Identity",
+    "Cast",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Expand",
+    "Tile",
+    "Concat",
+    "Dropout",
+)
+
+
+def fold(model: ir.Model, limits: Limits) -> None:
+    """In one sweep: infer each node's shapes, fold constants and decided branches, and drop no-ops.
+
+    Raises ModelError where a node does not take the shapes that reach it.
+    """
+    builder, computed = Builder(model), 0
+    for node in model.graph:  # a branch that is spliced in is visited next
+        if schema_of(node) is None or _splice_branch(node, model.graph):
+            continue
+        infer_node(node, model.opset_imports)
+        for value in node.outputs:
+            check_bytes(value, limits)
+        if node.op_type == "Identity" and node.outputs[0].is_graph_output():
+            continue
+        if (same := _unchanged_input(node)) is not None:
+            _replace(node, [same], builder)
+        elif (arrays := _evaluate(node)) is not None:
+            computed += sum(array.nbytes for array in arrays)
+            limits.check("tensor_bytes", computed, f"the constants up to {describe(node)}")
+            _replace(node, [builder.constant(array, name=f"{node.name}.value") for array in arrays], builder)
+    prune(model)
+    _drop_output_copies(model.graph)
+
+
+def _evaluate(node: ir.Node) -> list[Array] | None:
+    """The outputs of a node, if they are known now."""
+    wanted = [value for value in node.outputs if value.name]
+    if (
+        node.op_type in ("Shape", "Size")
+        and (source := input_at(node, 0))
+        and (shape := dims(source)) is not None
+    ):
+        sizes = shape[attribute(node, "start", 0) : attribute(node, "end")]
+        if not all(isinstance(size, int) for size in sizes):
+            return None
+        return [np.asarray(sizes if node.op_type == "Shape" else np.prod(np.array(sizes)), np.int64)]
+    if samples(node) or any(subgraphs(node)) or any(value.const_value is None for value in reads(node)):
+        return None
+    if any(value.dtype not in ORDINARY_TYPES for value in (*wanted, *reads(node))):
+        return None
+    if node.op_type not in _NO_LARGER_THAN_INPUT and any(static_shape(value) is None for value in wanted):
+        return None
+    try:
+        with np.errstate(all="ignore"):
+            result = ops.kernel(node)(*map(constant, node.inputs))
+    except UnsupportedError:
+        return None
+    except (ValueError, IndexError, TypeError, ArithmeticError) as error:
+        raise ModelError(f"{describe(node)} fails on its constant inputs: {error}") from None
+    return [np.asarray(array) for array in (result if isinstance(result, tuple) else (result,))]
+
+
+def _unchanged_input(node: ir.Node) -> ir.Value | None:
+    """The input that a node merely passes on."""
+    output, inputs = node.outputs[0], [value for value in node.inputs if value is not None]
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        return None
+    if node.op_type == "Identity":
+        return inputs[0]
+    candidates = []
+    if node.op_type in _SAME_IF_SAME_SHAPE:
+        training = node.op_type == "Dropout" and len(node.inputs) > 2 and not _is_all(node.inputs[2], 0)
+        candidates = [] if training else inputs[:1]
+    elif (neutral := _NEUTRAL_OPERAND.get(node.op_type)) is not None:
+        orders = [inputs, inputs[::-1]] if node.op_type in ("Add", "Mul") else [inputs]
+        candidates = [kept for kept, other in orders if _is_all(other, neutral)]
+    shape = static_shape(output)
+    alike = (value for value in candidates if value.type == output.type and static_shape(value) == shape)
+    return next(alike, None) if shape is not None else None
+
+
+def _is_all(value: ir.Value | None, number: int) -> bool:
+    array = constant(value) if value is not None and value.dtype in ORDINARY_TYPES else None
+    return array is not None and bool((array == number).all())
+
+
+def _replace(node: ir.Node, values: Sequence[ir.Value], builder: Builder) -> None:
+    """Let other values stand for a node's outputs. Outputs of a graph keep their names."""
+    for old, new in zip(node.outputs, values, strict=False):
+        if old.is_graph_output():
+            builder.before = node
+            new = builder.op("Identity", new)
+            new.name, old.name = old.name, new.name
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    detach(node)
+    builder.graph.remove(node)
+
+
+def _splice_branch(node: ir.Node, graph: ir.Graph) -> bool:
+    """Put the branch that an If always takes in its place."""
+    condition = constant(input_at(node, 0)) if node.op_type == "If" else None
+    if condition is None or condition.size != 1:
+        return False
+    branch = attribute(node, "then_branch" if condition.item() else "else_branch")
+    results, nodes = list(branch.outputs), list(branch)
+    branch.outputs.clear()
+    branch.remove(nodes)
+    for name in list(branch.initializers):
+        graph.register_initializer(branch.initializers.pop(name))
+    for old, result in zip(node.outputs, results, strict=True):
+        copy = ir.node("Identity", [result], version=node.version, name=f"{old.name}.taken")
+        copy.outputs[0].name = old.name
+        old.replace_all_uses_with(copy.outputs[0], replace_graph_outputs=True)
+        nodes.append(copy)
+    graph.insert_after(node, nodes)
+    detach(node)
+    graph.remove(node)
+    return True
+
+
+def _drop_output_copies(graph: ir.Graph) -> None:
+    """Let a node write an output itself, where an Identity only gave the result its name."""
+    for output in list(graph.outputs):
+        node = output.producer()
+        if node is None or node.op_type != "Identity" or node.domain or (source := node.inputs[0]) is None:
+            continue
+        if source.producer() is not None and not source.is_graph_output() and source.type is not None:
+            output.replace_all_uses_with(source, replace_graph_outputs=True)
+            graph.remove(node, safe=True)
+            source.name = output.name

@@ -1,0 +1,281 @@
+"""Tensors in, tensors out, under the file's own names."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import ArrayLike
+
+from policyrunner.policies.backends.compiler import Placement, label
+from policyrunner.policies.backends.functions import Functions
+from policyrunner.policies.backends.registry import BackendLike, choose
+from policyrunner.policies.binding import Binding
+from policyrunner.policies.diagnostics import Diagnostic, Level
+from policyrunner.policies.errors import LimitError, ModelError, RunError, UnsupportedError
+from policyrunner.policies.executable import Executable, compile_rows
+from policyrunner.policies.feeds import arrange
+from policyrunner.policies.files import PathLike, write_file
+from policyrunner.policies.graphs import schema_of
+from policyrunner.policies.importer import ImportOptions, blaming, import_model
+from policyrunner.policies.limits import Limits
+from policyrunner.policies.model import Model, Streams
+from policyrunner.policies.passes.fold import fold
+from policyrunner.policies.passes.specialize import Shapes
+from policyrunner.policies.probe import Prober
+from policyrunner.policies.rows import Rows, find_rows
+from policyrunner.policies.runner import Runner
+from policyrunner.policies.source import Source, read_source
+from policyrunner.tensors import Allocator, Array, TensorSpec
+from policyrunner.tensors.errors import ShapeError, UsageError
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `load`."""
+
+    backend: BackendLike = "auto"
+    threads: int = 1
+    providers: Sequence[str] | None = None
+    functions: Functions | None = None
+    seed: int = 0
+    optimize: bool = True
+    importing: ImportOptions = field(default_factory=ImportOptions)
+
+
+class Policy:
+    """A loaded model; get one from `load`. Any number of threads may run it.
+
+    It pickles as the file's contents and its options, so the copy needs no file.
+    """
+
+    def __init__(self, source: Source, options: Options) -> None:
+        if not isinstance(options.seed, int | np.integer) or options.seed < 0:
+            raise UsageError(f"seed={options.seed!r}: give a whole number from 0 up")
+        self.source, self.options = source, options
+        self._preference = choose(options.backend, options.threads, options.providers, options.functions)
+        self._prober = Prober(self._preference, options.importing.limits)
+        self._imported = import_model(source, options.importing)
+        self._rows: dict[tuple[Any, ...], Rows] = {}
+        self._streams = Streams(options.seed)
+        self._notes: list[Diagnostic] = []
+
+    @property
+    def name(self) -> str:
+        """The path as it was given, or "<bytes>" or "<model>"."""
+        return self.source.name
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """The model file and its data files; empty if it came from memory."""
+        return self.source.files
+
+    @property
+    def path(self) -> Path | None:
+        """The model file, if there is one."""
+        return self.files[0] if self.files else None
+
+    @property
+    def sha256(self) -> str:
+        """The hash of the contents, which is the file's own unless it has external data."""
+        return self.source.sha256
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The file's `metadata_props`."""
+        return dict(self._imported.model.metadata_props)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs with their true shapes; the batch axis is called "batch"."""
+        return self._runner.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs with their true shapes; a constant one has no batch axis."""
+        named = zip(self._imported.output_names, self._runner.outputs, strict=True)
+        return tuple(TensorSpec(name, spec.dtype, spec.shape) for name, spec in named)
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """What the importer and the backends have to say, the most serious first."""
+        found = list(self._imported.diagnostics)
+        try:
+            self.placement()
+        except UnsupportedError as error:
+            found.append(Diagnostic(Level.ERROR, str(error), error.node))
+        found += [*self._notes, *(self._runner.diagnostics if "_runner" in vars(self) else [])]
+        return sorted(found, key=lambda diagnostic: list(Level).index(diagnostic.level))
+
+    @property
+    def backend(self) -> str:
+        """Who runs it, such as "native" or "onnxruntime+native"."""
+        return label(self.placement())
+
+    def placement(self) -> list[Placement]:
+        """For each part of the graph: its backend, its debug name and its nodes."""
+        with blaming(self.name):
+            return self._runner.placements()
+
+    def run(self, feeds: Mapping[str, ArrayLike], *, deterministic: bool = False) -> dict[str, Array]:
+        """The outputs by name, as new arrays. Any batch size works, whatever the file declares.
+
+        A sampling model draws from `load`'s seed; with `deterministic` it gives its mean or its mode.
+        """
+        with blaming(self.name):
+            self.refuse_faults()
+            results = self._runner.run(arrange(self.inputs, feeds), None if deterministic else self._streams)
+        return dict(zip(self._imported.output_names, results, strict=True))
+
+    def bind(
+        self, batch: int = 1, *, deterministic: bool = False, allocator: Allocator | None = None
+    ) -> Binding:
+        """Buffers of its own for one thread. A sampling model's binding draws from `load`'s seed afresh."""
+        with blaming(self.name):
+            self.refuse_faults()
+            program = self._runner.program(None if deterministic else Streams(self.options.seed))
+            return Binding(program, batch, allocator, self._imported.output_names)
+
+    def trace(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Every value of the unchanged graph by name, computed step by step on the numpy executor.
+
+        Feed the shapes that the file declares. Sampling nodes give their mean or their mode.
+        """
+        with blaming(self.name):
+            arrays = arrange(self.inputs, feeds)
+            named = {spec.name: array for spec, array in zip(self.inputs, arrays, strict=True)}
+            return {
+                name: np.array(x) for name, x in self._prober.run(Model(self._imported.model), named).items()
+            }
+
+    def save(self, path: PathLike) -> None:
+        """Write the imported model as one ONNX file, with the file's own inputs and outputs."""
+        with blaming(self.name):
+            data = ir.serde.serialize_model(self.model).SerializeToString()
+        write_file(path, data, self.files)
+
+    @cached_property
+    def model(self) -> ir.Model:
+        """The imported graph, in the shapes that the file declares. Read it, but do not change it."""
+        if not self.options.optimize:
+            return self._imported.model
+        model = self._imported.model.clone()
+        with blaming(self.name):
+            try:
+                fold(model, self._prober.limits)
+            except LimitError:
+                raise
+            except ModelError:  # a diagnostic has said so already
+                return self._imported.model
+        for new, old in zip(model.graph.outputs, self._imported.model.graph.outputs, strict=True):
+            new.shape = old.shape if new.shape is None else new.shape
+        return model
+
+    def one_row(self, shapes: Shapes | None = None) -> Model:
+        """A copy of the graph for one row, to build on. `shapes` has a row's shape for inputs with open sizes."""
+        with blaming(self.name):
+            return self._find_rows(shapes or {}).model.copy()
+
+    def compile_rows(self, model: Model) -> Executable:
+        """Compile a graph for one row on this policy's backends, with a leading batch axis on every tensor."""
+        with blaming(self.name):
+            self.refuse_faults()
+            return compile_rows(model, self._preference, self._prober)
+
+    def refuse_faults(self) -> None:
+        """Raise ModelError if the model must not run at all, as with NaN weights."""
+        if self._imported.faults:
+            raise ModelError(f"{self.name}: {self._imported.faults[0].message}")
+
+    def _find_rows(self, shapes: Shapes) -> Rows:
+        key = tuple(sorted((name, tuple(shape)) for name, shape in shapes.items()))
+        if key not in self._rows:
+            self._rows[key] = find_rows(self._imported.model, shapes, self._prober)
+        return self._rows[key]
+
+    @cached_property
+    def _runner(self) -> Runner:
+        with blaming(self.name):
+            try:
+                rows = self._find_rows({})
+            except LimitError:
+                raise
+            except (ModelError, RunError, ShapeError, UnsupportedError) as error:
+                level = Level.INFORMATION if isinstance(error, ShapeError) else Level.WARNING
+                self._notes.append(Diagnostic(level, f"it runs only in the shapes that it declares: {error}"))
+                rows = None
+            return Runner(self._imported.model, rows, self._preference, self._prober, self.options.optimize)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.source, self.options), {"_streams": copy.deepcopy(self._streams)}
+
+    def __repr__(self) -> str:
+        return f"Policy({self.name!r})"
+
+
+ModelLike: TypeAlias = PathLike | bytes | onnx.ModelProto | Policy
+
+
+def load(
+    model: ModelLike,
+    backend: BackendLike = "auto",
+    *,
+    outputs: Sequence[str] | None = None,
+    threads: int = 1,
+    providers: Sequence[str] | None = None,
+    seed: int = 0,
+    optimize: bool = True,
+    metadata: bool = True,
+    weights: str | None = None,
+    activations: str | None = None,
+    strict: bool = False,
+    functions: Functions | None = None,
+    limits: Limits | None = None,
+) -> Policy:
+    """Load an ONNX model from a path, bytes or a ModelProto.
+
+        policy = load("ppo.onnx", backend="numpy")
+        logits = policy.run({"obs": obs})["logits"]
+
+    Args:
+        backend: "auto", "numpy", "onnxruntime", "native", a plug-in's name, a `Backend`, or a list of those.
+        outputs: Compute only these values; they may be intermediate ones.
+        threads: How many threads a backend may use for one call.
+        providers: onnxruntime's execution providers. A missing one is an error.
+        seed: Of the noise that a sampling model draws.
+        optimize: Whether to fold constants and free the batch axis.
+        metadata: Whether to keep the file's metadata.
+        weights: Round the weights to "float16" or "float32".
+        activations: Compute in "float16" or "float32". Inputs and outputs keep their types.
+        strict: Make warnings errors.
+        functions: Python functions for unknown operators, by "Name" or "domain::Name".
+        limits: Bounds on the model's size and loops.
+    """
+    limits = limits or Limits.from_environment()
+    importing = ImportOptions(outputs, metadata, weights, activations, limits)
+    source = model.source if isinstance(model, Policy) else read_source(model, limits)
+    policy = Policy(source, Options(backend, threads, providers, functions, seed, optimize, importing))
+    policy.refuse_faults()
+    try:
+        policy.placement()
+    except UnsupportedError:
+        # A model with stand-ins still opens, to be inspected and saved; it refuses when it is run.
+        if all(schema_of(node) for node in policy.model.graph.all_nodes()):
+            raise
+    if strict and (serious := [d for d in policy.diagnostics if d.level in (Level.ERROR, Level.WARNING)]):
+        raise ModelError("\n  ".join([f"{policy.name}: refused under strict:", *map(str, serious)]))
+    return policy
+
+
+def as_policy(model: ModelLike, backend: BackendLike | None = None) -> Policy:
+    """A policy that is imported but not yet planned. A given Policy keeps its options, and by default its backend."""
+    if isinstance(model, Policy):
+        same = backend is None or backend == model.options.backend
+        return model if same else Policy(model.source, replace(model.options, backend=backend or "auto"))
+    options = Options(backend or "auto")
+    return Policy(read_source(model, options.importing.limits), options)
