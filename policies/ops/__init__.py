@@ -11,8 +11,11 @@ from policyrunner.policies.ops import (  # noqa: F401  (importing a family regis
     indexing,
     linear,
     normalization,
+    pooling,
+    quantization,
     recurrent,
     reductions,
+    resampling,
     shapes,
 )
 from policyrunner.policies.ops.kernels import Kernel, kernel

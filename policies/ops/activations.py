@@ -60,7 +60,7 @@ def softsign(x: Array) -> Array:
     return x / (1 + np.abs(x))
 
 
-@op("Softmax", since=13, widens=True)
+@op("Softmax", since=13)
 def softmax(x: Array, *, axis: int = -1) -> Array:
     weights = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
     return weights / total(weights, (axis,))
@@ -91,6 +91,6 @@ def _flattening(function: Callable[[Array], Array]) -> Callable[..., Array]:
     return flattened
 
 
-op("Softmax", widens=True)(_flattening(softmax))
+op("Softmax")(_flattening(softmax))
 op("LogSoftmax", widens=True)(_flattening(log_softmax))
 op("Hardmax")(_flattening(hardmax))

@@ -1,4 +1,4 @@
-"""Turns a node's attributes into the keyword arguments of its operator, refusing what that cannot take."""
+"""Checks a node against its operator, and turns its attributes into keyword arguments."""
 
 from typing import Any, Literal, get_args, get_origin
 
@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from policyrunner.policies.errors import UnsupportedError
-from policyrunner.policies.graphs import ORDINARY_TYPES
+from policyrunner.policies.graphs import ORDINARY_TYPES, dtype_of
 from policyrunner.policies.ops.registry import DType, Operator
 
 
@@ -26,6 +26,10 @@ def arguments_of(node: ir.Node, operator: Operator, schema: onnx.defs.OpSchema) 
             )
         annotation = parameters[name].annotation if name in parameters else None
         arguments[name] = _convert(name, _plain(found), annotation)
+    if missing := [
+        name for name, formal in schema.attributes.items() if formal.required and name not in arguments
+    ]:
+        raise UnsupportedError(f"the attribute {missing[0]!r} is missing")
     if "outputs" in parameters:
         arguments["outputs"] = len(node.outputs)
     try:
@@ -35,6 +39,27 @@ def arguments_of(node: ir.Node, operator: Operator, schema: onnx.defs.OpSchema) 
             f"its inputs and attributes do not fit opset {node.version}: {error}"
         ) from None
     return arguments
+
+
+def check_types(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
+    """Refuse types that we lack, and inputs that the operator does not take: numpy would promote them."""
+    for value in (*node.inputs, *node.outputs):
+        if value is not None and value.type is not None:
+            dtype_of(value)
+    formals, chosen = schema.inputs, dict[str, ir.Value]()
+    for value, formal in zip(node.inputs, formals + formals[-1:] * len(node.inputs), strict=False):
+        if value is None or value.dtype is None:
+            continue
+        if f"tensor({value.dtype.name.lower()})" not in formal.types:
+            raise UnsupportedError(f"tensor {value.name!r} is {dtype_of(value)}, which it does not take")
+        if (
+            formal.is_homogeneous
+            and (first := chosen.setdefault(formal.type_str, value)).dtype != value.dtype
+        ):
+            raise UnsupportedError(
+                f"tensors {first.name!r} ({dtype_of(first)}) and {value.name!r} ({dtype_of(value)}) "
+                "must have the same type"
+            )
 
 
 def _plain(found: ir.Attr) -> Any:

@@ -24,7 +24,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    """One product per image: its unfolded copy stays in cache, and its result does not depend on the batch."""
+    """One product per image: the unfolded copy stays in cache, and the result is the same in any batch."""
     if x.shape[1] != w.shape[1] * group:
         raise ValueError(f"the image has {x.shape[1]} channels, but the weights take {w.shape[1] * group}")
     axes = geometry(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)

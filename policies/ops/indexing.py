@@ -10,7 +10,7 @@ from policyrunner.policies.ops.registry import Ints, op
 from policyrunner.policies.ops.shapes import ints
 from policyrunner.tensors import Array
 
-Merge = Literal["none", "add", "mul", "max", "min"]
+Merge = Literal["none", "add", "mul", "max", "min", "mean"]
 MERGES: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -66,6 +66,10 @@ def _scatter(x: Array, index: Any, updates: Array, reduction: Merge) -> Array:
     y = x.copy()
     if reduction == "none":
         y[index] = updates
+    elif reduction == "mean":
+        counts = _scatter(np.ones_like(x), index, np.ones_like(updates), "add")
+        y = _scatter(x, index, updates, "add")
+        y = y / counts if x.dtype.kind == "f" else y // counts
     else:
         MERGES[reduction].at(y, index, updates)
     return y

@@ -8,9 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.errors import LimitError, RunError, UnsupportedError
-from policyrunner.policies.graphs import constant, describe, dtype_of, reads, schema_of, subgraphs
+from policyrunner.policies.graphs import constant, describe, reads, schema_of, subgraphs
 from policyrunner.policies.limits import Limits
-from policyrunner.policies.ops.attributes import arguments_of
+from policyrunner.policies.ops.attributes import arguments_of, check_types
 from policyrunner.policies.ops.budget import run_context
 from policyrunner.policies.ops.control import Body
 from policyrunner.policies.ops.functions import expand
@@ -107,9 +107,7 @@ class Routine:
 def _function(node: ir.Node, override: Override | None, options: dict[str, Any]) -> Callable[..., Any]:
     if (schema := schema_of(node)) is None:
         raise UnsupportedError(f"the standard has no such operator at opset {node.version}")
-    for value in (*node.inputs, *node.outputs):
-        if value is not None and value.type is not None:
-            dtype_of(value)
+    check_types(node, schema)
     if not schema.min_output <= len(node.outputs) <= schema.max_output:
         raise UnsupportedError(f"the operator cannot have {len(node.outputs)} outputs")
     if (operator := operator_of(node)) is None:

@@ -147,14 +147,15 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, *pads.reshape(2, -1).tolist(), strict=True):
         widths[axis] = (before, after)
+    shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+    reserve(shape, x.dtype)
     x = x[(*(slice(max(-before, 0), after if after < 0 else None) for before, after in widths), ...)]
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
-    reserve([size + sum(width) for size, width in zip(x.shape, widths, strict=True)], x.dtype)
-    if not any(map(sum, widths)):
-        return x
-    if mode == "constant":
-        return np.pad(x, widths, constant_values=value.reshape(()) if value is not None and value.size else 0)
-    return np.pad(x, widths, mode)
+    if mode != "constant":
+        return np.pad(x, widths, mode).reshape(shape)
+    y = np.full(shape, value.reshape(()) if value is not None and value.size else 0, x.dtype)
+    y[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))] = x
+    return y
 
 
 @op("Pad")

@@ -18,7 +18,7 @@ def _libraries() -> list[Any]:
 
 
 class _Hold:
-    """The setting belongs to the process, so the first run to start sets it and the last to end restores it."""
+    """The setting is the whole process's: the first run to start sets it, and the last to end restores it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -10,8 +10,8 @@ from policyrunner.policies.backends.base import Part
 from policyrunner.policies.backends.numpy.emitters import EMITTERS, is_reshape
 from policyrunner.policies.backends.numpy.rows import RECURRENT, USING_BLAS, VARYING, operators_in, row_by_row
 from policyrunner.policies.backends.numpy.writer import Line, Place, Writer
-from policyrunner.policies.errors import LimitError
-from policyrunner.policies.graphs import dims
+from policyrunner.policies.errors import LimitError, UnsupportedError
+from policyrunner.policies.graphs import describe, dims
 from policyrunner.policies.ops.budget import restart_count
 from policyrunner.policies.ops.kernels import Step, bind, bind_named, failure, operands
 from policyrunner.policies.ops.recurrent import product_by_rows
@@ -97,6 +97,8 @@ class Planner:
                 self._emit_call(node, step, inputs)
         except LimitError as error:
             raise failure(node, error) from None
+        except (ValueError, IndexError) as error:
+            raise UnsupportedError(f"{describe(node)} does not fit its inputs: {error}") from error
         writer.finish_node(inputs)
         for value in dict.fromkeys(inputs):
             if value in self._loose and value.producer() and not writer.reads[value]:

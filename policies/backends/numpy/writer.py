@@ -6,7 +6,7 @@ loops at every batch size. Only generated names and numbers go into the source, 
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ from policyrunner.policies.graphs import constant, dims, dtype_of
 from policyrunner.policies.ops.kernels import operands
 from policyrunner.policies.ops.registry import DType
 from policyrunner.tensors import Array
+from policyrunner.tensors.allocator import aligned
 from policyrunner.tensors.spec import BATCH
 
 Size: TypeAlias = int | str  # a number, or an expression in `batch`
@@ -66,6 +67,7 @@ class Writer:
         self._inputs = set(part.graph.inputs)
         self._has_batch = any(BATCH in (dims(value) or ()) for value in self._inputs)
         self._names: dict[str, str] = {}
+        self._weights: dict[tuple[object, ...], str] = {}
         self._in_use: list[Place] = []
 
     def is_sized(self, value: ir.Value) -> bool:
@@ -101,6 +103,18 @@ class Writer:
         """A name for an object that all bindings share."""
         self.namespace[name := f"{prefix}{len(self.namespace)}"] = item
         return name
+
+    def weights(self, arrange: Callable[..., Array], *constants: ir.Value) -> str:
+        """A name for constants as `arrange` lays them out, made once however many nodes share them.
+
+        The copy starts on a cache line, where BLAS reads it markedly faster.
+        """
+        if (key := (arrange, *constants)) not in self._weights:
+            array = arrange(*map(self.contents, constants))
+            copy = np.ndarray(array.shape, array.dtype, aligned(array.nbytes))
+            copy[...] = array
+            self._weights[key] = self.keep(copy, "w")
+        return self._weights[key]
 
     def function(self, function: Any) -> str:
         """The name of one of numpy's functions, or of ours."""

@@ -10,7 +10,6 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies.backends.numpy.emitters.dense import packed
 from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
 from policyrunner.policies.backends.numpy.writer import Writer, row_shape
 from policyrunner.policies.graphs import attribute
@@ -30,8 +29,8 @@ def convolver(
     columns = unfolded.reshape(len(unfolded), y.shape[2], -1).swapaxes(1, 2)
     images, size = np.moveaxis(x, 1, -1), len(staged)
     groups = [
-        (images[start : start + size], y[start : start + size])
-        + tuple(view[: len(x) - start] for view in (inside, patches, unfolded, columns))
+        [view[start : start + size] for view in (images, y)]
+        + [view[: len(x) - start] for view in (inside, patches, unfolded, columns)]
         for start in range(0, len(x), size)
     ]
     is_padded = inside.shape != staged.shape
@@ -45,6 +44,10 @@ def convolver(
             np.matmul(filters, columns, results)
 
     return convolve
+
+
+def _channels_last(filters: Array) -> Array:
+    return np.moveaxis(filters, 1, -1).reshape(len(filters), -1)
 
 
 @emits("Conv")
@@ -65,7 +68,7 @@ def conv(writer: Writer, node: ir.Node) -> bool:
     out = writer.write(y, (images, len(weights), math.prod(counts)))
     arguments = (
         writer.read(x),
-        writer.keep(packed(np.moveaxis(weights, 1, -1)).reshape(len(weights), -1), "w"),
+        writer.weights(_channels_last, w),
         out,
         writer.keep(axes, "axes"),
         writer.temporary((group, *padded, channels), weights.dtype),

@@ -15,15 +15,7 @@ from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_f
 from policyrunner.policies.backends.numpy.writer import Shape, Writer, flat, row_shape
 from policyrunner.policies.graphs import attribute
 from policyrunner.tensors import Array
-from policyrunner.tensors.allocator import aligned
 from policyrunner.tensors.spec import BATCH
-
-
-def packed(weights: Array) -> Array:
-    """A contiguous copy that starts on a cache line, which BLAS reads markedly faster."""
-    copy = aligned(weights.nbytes).view(weights.dtype).reshape(weights.shape)
-    copy[...] = weights
-    return copy
 
 
 def stack(matrix: Array, rows: int) -> Array:
@@ -53,25 +45,26 @@ def product(writer: Writer, x: str, w: str, y: str, leading: Shape) -> None:
         writer.emit(f"{writer.setup(f'{writer.function(multiplier)}({x})', 'product')}({x}, {w}, {y})")
 
 
-def _dense(writer: Writer, x: ir.Value, weights: Array, y: ir.Value) -> None:
-    leading = writer.shape(x)[:-1]
-    matrices = (
-        writer.read(x, (flat(leading), len(weights))),
-        writer.write(y, (flat(leading), weights.shape[1])),
+def _as_matrix(weights: Array) -> Array:
+    return weights.reshape(len(weights), -1)
+
+
+def _dense(writer: Writer, x: ir.Value, w: str, y: ir.Value) -> None:
+    leading, (depth, width) = writer.shape(x)[:-1], writer.namespace[w].shape
+    product(
+        writer, writer.read(x, (flat(leading), depth)), w, writer.write(y, (flat(leading), width)), leading
     )
-    product(writer, matrices[0], writer.keep(packed(weights), "w"), matrices[1], leading)
 
 
 @emits("Gemm")
 def gemm(writer: Writer, node: ir.Node) -> bool:
     (x, b, *bias), y = present(node), node.outputs[0]
-    weights = writer.contents(b)
     usual = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(
         node, "transA", 0
     )
-    if weights is None or not usual or not is_wide_float(x):
+    if writer.contents(b) is None or not usual or not is_wide_float(x):
         return False
-    _dense(writer, x, weights.T if attribute(node, "transB", 0) else weights, y)
+    _dense(writer, x, writer.weights(np.transpose if attribute(node, "transB", 0) else _as_matrix, b), y)
     if bias:
         apply(writer, np.add, writer.read(y), operand(writer, bias[0], y), out=writer.read(y))
     return True
@@ -83,7 +76,7 @@ def matmul(writer: Writer, node: ir.Node) -> bool:
     if not is_wide_float(a):
         return False
     if (weights := writer.contents(b)) is not None and weights.ndim <= 2:
-        _dense(writer, a, weights.reshape(len(weights), -1), y)
+        _dense(writer, a, writer.weights(_as_matrix, b), y)
         return True
     matrices = (*writer.shape(a)[-2:], *writer.shape(b)[-2:])
     if BATCH in matrices:

@@ -7,7 +7,7 @@ fewer than the usual formula, and lets one `tanh` serve all of an LSTM's gates.
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies.backends.numpy.emitters.dense import packed, product
+from policyrunner.policies.backends.numpy.emitters.dense import product
 from policyrunner.policies.backends.numpy.emitters.elementwise import apply, number
 from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
 from policyrunner.policies.backends.numpy.writer import Writer
@@ -17,14 +17,28 @@ from policyrunner.tensors import Array
 UNROLLED_STEPS = 32  # longer sequences take the plain function, which projects all inputs in one product
 
 
+def _halved(columns: Array, hidden: int) -> Array:
+    """Halve the columns of every gate but the last, which is the one that has no sigmoid."""
+    return np.concatenate([columns[:, :-hidden] / 2, columns[:, -hidden:]], 1)
+
+
+def _stacked(w: Array, r: Array) -> Array:
+    """An LSTM's weights for one product with its input and its state side by side."""
+    return _halved(np.concatenate([w[0].T, r[0].T]), r.shape[2])
+
+
+def _gru_matrix(weights: Array) -> Array:
+    return _halved(weights[0].T, weights.shape[1] // 3)
+
+
 class Layer:
     """The arrays of a one-way recurrent node with constant weights."""
 
     def __init__(self, writer: Writer, node: ir.Node, w: Array, r: Array, b: Array) -> None:
         self.writer, self.node, self.x = writer, node, present(node)[0]
-        self.w, self.r, self.b = w[0].T, r[0].T, b.reshape(2, -1)
+        self.b, self.width, self.hidden = b.reshape(2, -1), w.shape[2], r.shape[2]
         steps, self.batch, _ = writer.shape(self.x)
-        self.steps, self.hidden = int(steps), len(self.r)
+        self.steps = int(steps)
 
     @classmethod
     def of(cls, writer: Writer, node: ir.Node, activations: list[str]) -> "Layer | None":
@@ -40,7 +54,7 @@ class Layer:
         return cls(writer, node, w, r, b) if b is not None and is_usual and is_short else None
 
     def temporary(self, width: int) -> str:
-        return self.writer.temporary((self.batch, width), self.w.dtype)
+        return self.writer.temporary((self.batch, width), self.b.dtype)
 
     def columns(self, matrix: str, start: int, stop: int) -> str:
         """A view of some of a matrix's gates."""
@@ -78,15 +92,14 @@ class Layer:
 def lstm(writer: Writer, node: ir.Node) -> bool:
     if (layer := Layer.of(writer, node, ["Sigmoid", "Tanh", "Tanh"])) is None:
         return False
-    halves = np.repeat(np.array([0.5, 0.5, 0.5, 1], layer.w.dtype), layer.hidden)
-    weights = writer.keep(packed(np.concatenate([layer.w, layer.r]) * halves), "w")
-    bias = writer.keep(layer.b.sum(0, keepdims=True) * halves)
-    joined, gates = layer.temporary(len(layer.w) + layer.hidden), layer.temporary(4 * layer.hidden)
+    weights = writer.weights(_stacked, *present(node)[1:3])
+    bias = writer.keep(_halved(layer.b.sum(0, keepdims=True), layer.hidden))
+    joined, gates = layer.temporary(layer.width + layer.hidden), layer.temporary(4 * layer.hidden)
     enter, show, keep, candidate = (layer.columns(gates, i, i + 1) for i in range(4))
     h, c, new_h, new_c = layer.initial(5), layer.initial(6), layer.final(1), layer.final(2)
     for step in range(layer.steps):
-        writer.emit(f"{writer.setup(f'{joined}[:, :{len(layer.w)}]')}[...] = {layer.input(step)}")
-        writer.emit(f"{writer.setup(f'{joined}[:, {len(layer.w)}:]')}[...] = {h}")
+        writer.emit(f"{writer.setup(f'{joined}[:, :{layer.width}]')}[...] = {layer.input(step)}")
+        writer.emit(f"{writer.setup(f'{joined}[:, {layer.width}:]')}[...] = {h}")
         layer.affine(joined, weights, bias, gates)
         apply(writer, np.tanh, gates, out=gates)
         layer.tanh_to_sigmoid(layer.columns(gates, 0, 3))
@@ -106,9 +119,8 @@ def gru(writer: Writer, node: ir.Node) -> bool:
     layer = Layer.of(writer, node, ["Sigmoid", "Tanh"])
     if layer is None or not attribute(node, "linear_before_reset", 0) or not input_at(node, 5):
         return False
-    halves = np.repeat(np.array([0.5, 0.5, 1], layer.w.dtype), layer.hidden)
-    w, r = (writer.keep(packed(weights * halves), "w") for weights in (layer.w, layer.r))
-    w_bias, r_bias = (writer.keep(bias[None] * halves) for bias in layer.b)
+    w, r = (writer.weights(_gru_matrix, weights) for weights in present(node)[1:3])
+    w_bias, r_bias = (writer.keep(_halved(bias[None], layer.hidden)) for bias in layer.b)
     seen, recalled = layer.temporary(3 * layer.hidden), layer.temporary(3 * layer.hidden)
     gates, candidate = layer.temporary(2 * layer.hidden), layer.temporary(layer.hidden)
     h, new_h = layer.initial(5), layer.final(1)
