@@ -6,7 +6,7 @@ spaces, joined by dots, such as "arm.0". A space that is itself a leaf has the k
 
 import ast
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -89,6 +89,11 @@ def branches(leaf: Space) -> list[int]:
     if isinstance(leaf, spaces.MultiDiscrete):
         return [int(n) for n in leaf.nvec.flat]
     return [2] * size_of(leaf) if isinstance(leaf, spaces.MultiBinary) else []
+
+
+def discrete_space(counts: Sequence[int]) -> Space:
+    """The space with these branches: a Discrete for one, else a MultiDiscrete."""
+    return spaces.Discrete(counts[0]) if len(counts) == 1 else spaces.MultiDiscrete(list(counts))
 
 
 def encoded_size(leaf: Space, one_hot: bool | None) -> int:

@@ -1,0 +1,155 @@
+"""What the user and the file's metadata say, and whether it names things that exist."""
+
+import json
+from collections.abc import Mapping
+
+from gymnasium import spaces
+
+from policyrunner.agents.contract import METADATA_KEY, Contract, Reason
+from policyrunner.agents.contract_settings import parse_contract
+from policyrunner.agents.draft import Draft, action_key
+from policyrunner.agents.errors import ContractError
+from policyrunner.agents.spaces import Space, branches, leaves, shape_of, space_from_text, space_to_text
+from policyrunner.policies.analysis import Range
+from policyrunner.policies.policy import Policy
+from policyrunner.tensors.errors import did_you_mean
+
+SPACES = ("observation_space", "action_space")
+_BY_FILE, _BY_USER = "the file's metadata says so", "it was set"
+
+
+def from_metadata(policy: Policy) -> Contract:
+    """The contract that a file carries: one of ours, or just the spaces that its exporter noted down."""
+    if METADATA_KEY in policy.metadata:
+        return parse_contract(policy.metadata[METADATA_KEY], f"{policy.name}, metadata {METADATA_KEY!r}")
+    observation, action = (_noted_space(policy.metadata.get(key, "")) for key in SPACES)
+    return Contract(observation_space=observation, action_space=action)
+
+
+def _noted_space(text: str) -> Space | None:
+    """A space from JSON such as {"type": "Discrete", "n": 3}, or from its text. Anything else says nothing."""
+    try:
+        match json.loads(text) if text.lstrip().startswith("{") else text:
+            case {"type": "Box", "low": low, "high": high, "shape": shape}:
+                text = f"Box({low}, {high}, {shape})"
+            case {"type": "Discrete" | "MultiBinary" as kind, "n": sizes}:
+                text = f"{kind}({sizes})"
+            case {"type": "MultiDiscrete", "nvec": sizes}:
+                text = f"MultiDiscrete({sizes})"
+        return space_from_text(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def combine(by_file: Contract, by_user: Contract) -> Contract:
+    """The user's settings over the file's, each with its reason."""
+    kept = Contract().overridden(by_file)
+    # What the file says about one role or output does not hold for another.
+    for name, fed in by_user.inputs.items():
+        if name in kept.inputs and fed.role not in (None, kept.inputs[name].role):
+            del kept.inputs[name]
+    for key, action in by_user.action.items():
+        if key in kept.action and action.output not in (None, kept.action[key].output):
+            del kept.action[key]
+    contract = kept.overridden(by_user)
+    contract.reasons = {
+        **dict.fromkeys(kept.settings(), Reason("known", _BY_FILE)),
+        **dict.fromkeys(by_user.settings(), Reason("known", _BY_USER)),
+    }
+    return contract
+
+
+def adopt_spaces(contract: Contract, given: Mapping[str, Space | None]) -> dict[str, tuple[Space, str]]:
+    """Put in the caller's spaces. Returns the declared ones that they replace, each with who declared it."""
+    replaced = {}
+    for key, space in given.items():
+        if space is not None:
+            if (declared := getattr(contract, key)) is not None:
+                by_file = contract.reasons[key].text == _BY_FILE
+                replaced[key] = (declared, "the file's metadata" if by_file else "the contract")
+            setattr(contract, key, space)
+            contract.reasons[key] = Reason("known", "it was given")
+    return replaced
+
+
+def compare_spaces(draft: Draft, key: str, declared: Space, who: str) -> None:
+    """Refuse a space that is not the one declared, even if the shapes happen to fit."""
+    ours, theirs = leaves(getattr(draft.contract, key)), leaves(declared)
+    shared = [(ours[name], theirs[name]) for name in ours if name in theirs]
+    text = f"{who} declares {key} {brief(declared)}, but the env's is {brief(getattr(draft.contract, key))}"
+    if key == "observation_space":  # its shapes are checked against the inputs themselves
+        if any(branches(a) and branches(b) and branches(a) != branches(b) for a, b in shared):
+            draft.refuse(key, f"{text}; use the env that the model was trained in")
+    elif list(map(_outline, ours.values())) != list(map(_outline, theirs.values())):
+        draft.refuse("action", f"{text}; use the env that the model was trained in")
+    elif not all(_same_bounds(a, b) for a, b in zip(ours.values(), theirs.values(), strict=True)):
+        if draft.is_packed:
+            draft.refuse("action", f"{text}; pack the original model again, for this env")
+        else:
+            draft.warn(f"{text}; check that this is the env that the model was trained in")
+
+
+def _outline(leaf: Space) -> tuple[list[int], tuple[int, ...]]:
+    return branches(leaf), () if branches(leaf) else shape_of(leaf)
+
+
+def _same_bounds(one: Space, other: Space) -> bool:
+    if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
+        return Range(one.low, one.high).equals(other.low, other.high)
+    return True
+
+
+def brief(space: Space) -> str:
+    """A space for a message, without long lists of bounds."""
+    if len(text := space_to_text(space)) <= 70:
+        return text.replace(", 'float32')", ")")
+    if isinstance(space, spaces.Dict):
+        return (
+            f"Dict({', '.join(f'{key!r}: {brief(child)}' for key, child in space.items() if leaves(child))})"
+        )
+    if isinstance(space, spaces.Tuple):
+        return f"Tuple({', '.join(map(brief, space.spaces))})"
+    return f"{type(space).__name__} of shape {shape_of(space)}"
+
+
+def check_input_names(policy: Policy, contract: Contract) -> None:
+    """Refuse settings for inputs that the model lacks."""
+    known = [spec.name for spec in policy.inputs]
+    for name in contract.inputs:
+        if name not in known:
+            raise ContractError(f"{policy.name}: inputs.{name} names no input; {did_you_mean(name, known)}")
+
+
+def check_names(draft: Draft) -> None:
+    """Refuse settings that name outputs that the model lacks, or leaves that the spaces lack."""
+    contract, outputs = draft.contract, draft.graph.outputs
+    for name, fed in contract.inputs.items():
+        _require(draft, f"inputs.{name}.output", fed.output, outputs, "output")
+        known = draft.acted if fed.role == "previous_action" else draft.observed
+        for key in fed.keys or () if known else ():
+            _require_leaf(draft, f"inputs.{name}", f"inputs.{name}.keys", key, known)
+    for key, action in contract.action.items():
+        _require(draft, f"{action_key(key)}.output", action.output, outputs, "output")
+        _require(draft, f"{action_key(key)}.log_std", action.log_std, outputs, "output")
+        if draft.acted and key not in draft.acted:
+            parts = ", ".join(f"{action_key(leaf)}.FIELD" for leaf in draft.acted)
+            draft.refuse(
+                "action", f"{action_key(key)} is no part of this action space; its settings are {parts}"
+            )
+    if draft.observed and contract.mask.key is not None:
+        _require_leaf(draft, "mask", "mask.key", contract.mask.key, draft.observed)
+
+
+def _require(draft: Draft, key: str, name: str | None, known: Mapping[str, object], what: str) -> None:
+    if name is not None and name not in known:
+        raise ContractError(
+            f"{draft.policy.name}: {key}: no {what} is called {name!r}; {did_you_mean(name, known)}"
+        )
+
+
+def _require_leaf(draft: Draft, part: str, key: str, leaf: str, known: Mapping[str, Space]) -> None:
+    if leaf not in known:
+        hint = "it is no Dict or Tuple; use the env and wrappers of training" if "" in known else None
+        draft.refuse(
+            part, f"{key} names {leaf!r}, which the space lacks; {hint or did_you_mean(leaf, known)}"
+        )

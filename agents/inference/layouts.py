@@ -1,0 +1,139 @@
+"""The ways in which one output can hold some leaves of the action space."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from gymnasium import spaces
+
+from policyrunner.agents.contract import Action
+from policyrunner.agents.draft import Draft
+from policyrunner.agents.spaces import Space, branches, size_of
+from policyrunner.policies.analysis import Head
+
+Form: TypeAlias = Literal["numbers", "indices", "scores", "thresholds", "quantiles"]
+_WHOLE = {"indices", "integers"}
+_NORMALISED = {"probabilities", "log-probabilities"}
+_FORMS: dict[str | None, tuple[Form, ...]] = {
+    None: ("indices", "thresholds", "scores"),
+    "as_is": ("indices",),
+    "argmax": ("scores",),
+    "threshold": ("thresholds",),
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Where and how an output holds one leaf."""
+
+    form: Form
+    offset: int
+    width: int
+    log_std_offset: int | None = None
+    quantile_axis: int | None = None
+
+
+Layout: TypeAlias = dict[str, Piece]
+
+
+def layouts(draft: Draft, head: Head, wanted: Mapping[str, Space]) -> list[Layout]:
+    """Every usual way for the leaves, in order, to fill an output, in keeping with what is settled."""
+    found: list[Layout] = []
+    for spread, form in itertools.product(("none", "each", "last"), _FORMS[None]):
+        layout, width = _lay_out(draft, wanted, spread, form)
+        if width == head.size and layout not in found and _holds(draft, head, wanted, layout):
+            found.append(layout)
+    if len(wanted) == 1 and (piece := _quantiles(draft, head, *next(iter(wanted.items())))):
+        is_set = draft.action(next(iter(wanted))).quantile_axis is not None
+        found = [dict.fromkeys(wanted, piece)] if is_set or not found else found
+    if found or any(draft.action(key).offset is None for key in wanted):
+        return found
+    # Settings have placed every leaf, so the output may hold other things as well.
+    placed = {key: _place(draft, head, key, leaf) for key, leaf in wanted.items()}
+    pieces = {key: piece for key, piece in placed.items() if piece is not None}
+    return [pieces] if len(pieces) == len(wanted) else []
+
+
+def _piece(leaf: Space, form: Form, offset: int) -> Piece:
+    if isinstance(leaf, spaces.Box):
+        return Piece("numbers", offset, size_of(leaf))
+    if form == "scores" or (form == "thresholds" and not isinstance(leaf, spaces.MultiBinary)):
+        return Piece("scores", offset, sum(branches(leaf)))
+    return Piece(form, offset, size_of(leaf))
+
+
+def _lay_out(draft: Draft, wanted: Mapping[str, Space], spread: str, form: Form) -> tuple[Layout, int]:
+    """Leaves one after the other, with log-stds nowhere, after each leaf's means, or after everything."""
+    layout, end = {}, 0
+    for key, leaf in wanted.items():
+        settled = _FORMS.get(draft.action(key).decode, ())
+        layout[key] = piece = _piece(leaf, settled[0] if len(settled) == 1 else form, end)
+        end += piece.width
+        if spread == "each" and piece.form == "numbers":
+            layout[key], end = Piece("numbers", piece.offset, piece.width, end), end + piece.width
+    for key, piece in layout.items():
+        if spread == "last" and piece.form == "numbers":
+            layout[key], end = Piece("numbers", piece.offset, piece.width, end), end + piece.width
+    return layout, end
+
+
+def _holds(draft: Draft, head: Head, wanted: Mapping[str, Space], layout: Layout) -> bool:
+    return all(_can_be(head, wanted[key], piece, draft.action(key)) for key, piece in layout.items())
+
+
+def _place(draft: Draft, head: Head, key: str, leaf: Space) -> Piece | None:
+    action = draft.action(key)
+    pieces = (_piece(leaf, form, action.offset or 0) for form in _FORMS.get(action.decode, _FORMS[None]))
+    return next(
+        (p for p in pieces if p.offset + p.width <= head.size and _can_be(head, leaf, p, action)), None
+    )
+
+
+def _can_be(head: Head, leaf: Space, piece: Piece, action: Action) -> bool:
+    """Whether the graph allows this reading. A decoding that is set is believed, if it suits the leaf."""
+    if action.offset not in (None, piece.offset):
+        return False
+    if action.decode is not None:
+        if piece.form == "numbers":
+            return action.decode not in ("argmax", "threshold")
+        if piece.form not in _FORMS.get(action.decode, ()):
+            return False
+    kinds, counts = head.kinds(piece.offset, piece.width), head.branches(piece.offset, piece.width)
+    if piece.form == "indices":
+        if counts is not None and kinds == {"indices"}:
+            return counts == branches(leaf)
+        return action.decode is not None or kinds <= _WHOLE
+    if action.decode is not None:
+        return True
+    if isinstance(leaf, spaces.Box):
+        return _can_be_numbers(head, leaf, piece)
+    if kinds & _WHOLE or (head.noise == {"normal"} and piece.width == head.size):
+        return False
+    return counts is None or (piece.form == "scores" and counts in (branches(leaf), [piece.width]))
+
+
+def _can_be_numbers(head: Head, leaf: spaces.Box, piece: Piece) -> bool:
+    kinds = head.kinds(piece.offset, piece.width)
+    if piece.log_std_offset is not None:
+        spreads = head.kinds(piece.log_std_offset, piece.width)
+        return not (kinds | spreads) & (_WHOLE | _NORMALISED) and not spreads & {"tanh", "sigmoid"}
+    if kinds & _NORMALISED:  # shares that sum to one, as in a portfolio
+        return kinds == {"probabilities"} and bool((leaf.low >= 0).all())
+    return "indices" not in kinds or leaf.dtype is not None and leaf.dtype.kind != "f"
+
+
+def _quantiles(draft: Draft, head: Head, key: str, leaf: Space) -> Piece | None:
+    """Several estimates of each action's value. A softmax over atoms is not that: its mean says nothing."""
+    action, width = draft.action(key), sum(branches(leaf))
+    if not width or action.decode not in (None, "argmax") or action.offset:
+        return None
+    if action.quantile_axis is not None:
+        axes = [action.quantile_axis] if action.quantile_axis < len(head.shape) else []
+    elif isinstance(leaf, spaces.Discrete) and head.kinds() == {"raw"}:
+        axes = [axis for axis, size in enumerate(head.shape) if size > 1]
+        axes = axes if len(axes) == 2 else []
+    else:
+        return None
+    axis = next((axis for axis in axes if head.shape[axis] * width == head.size), None)
+    return None if axis is None else Piece("quantiles", 0, width, quantile_axis=axis)

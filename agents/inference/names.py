@@ -1,0 +1,45 @@
+"""What names suggest. They prove nothing, so they only break ties, and whatever rests on them is assumed."""
+
+import re
+
+_HINTS = {
+    "previous_action": r"(prev|previous|last) (action|actions|act)",
+    "previous_reward": r"(prev|previous|last) rewards?",
+    "first_step": r"is init|is first|episode starts?|dones?$|resets?$",
+    "length": r"seq lens?|sequence lengths?|batch size",
+    "noise": r"epsilon|eps|noise",
+    "mask": r"masks?|legal actions|(avail|available|valid) actions",
+    "spread": r"log ?(std|sigma|var)s?|stds?|stddev|sigmas?",
+    "value": r"values?(?<!q values)(?<!q value)(?<!action values)|vf|critic|log ?probs?$|logp|entropy",
+    "observation": r"obs|observations?",
+    "action": r"actions?|act|mu|means?|logits|probs|probabilities|policy$|pi$|q|qvalues|quantiles",
+    "memory": r"states?|hidden|cell|memory|mem|recurrent|rnn|lstm|gru|carry|count|counter|[hc][xn]?",
+}
+
+
+def words(name: str) -> list[str]:
+    """A tensor's name as lower-case words and numbers, without TensorFlow's ":0"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.removesuffix(":0"))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
+
+
+def suggests(name: str, what: str) -> bool:
+    """Whether a name sounds like a kind of tensor.
+
+    >>> suggests("default_policy/prev_actions:0", "previous_action")
+    True
+    """
+    return re.search(rf"\b({_HINTS[what]})\b", " ".join(words(name))) is not None
+
+
+def likeness(name: str, key: str) -> int:
+    """How surely a tensor is named after a space's entry, as "observation_goal" is after "goal"; 0 if not."""
+    ours, theirs = words(name), words(key)
+    if name == key:
+        return 2 * len(theirs) + 2
+    if not theirs or ours[-len(theirs) :] != theirs:
+        return 0
+    # torch numbers the inputs that it has no name for, so a number counts only after a telling word.
+    if theirs[0].isdigit() and not (suggests(name, "observation") or suggests(name, "action")):
+        return 0
+    return 2 * len(theirs) + (ours == theirs)

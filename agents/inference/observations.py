@@ -1,0 +1,200 @@
+"""Which input gets which leaves of the observation space."""
+
+from collections import Counter
+
+from gymnasium import spaces
+
+from policyrunner.agents.contract import Level
+from policyrunner.agents.draft import Draft, setting
+from policyrunner.agents.inference import memory
+from policyrunner.agents.inference.encoding import encode, fit, fit_joined, mismatch
+from policyrunner.agents.inference.names import likeness, suggests
+from policyrunner.agents.inference.signals import may_be_signal
+from policyrunner.agents.normalization import Normalization
+
+# How likely an input is to be an observation, from sure to hardly. The likelier ones choose first.
+_DECLARED, _NAMED, _PLAIN, _LOOPED, _UNLIKELY = range(5)
+
+
+def bind_observations(draft: Draft, statistics: Normalization | None) -> None:
+    """Bind by name, then by unique shape; by position only in a Tuple, and never in silence."""
+    _bind_by_name(draft)
+    ranks = {name: _rank(draft, name) for name in _unbound(draft)}
+    for rank in sorted(set(ranks.values())):
+        if rank == _UNLIKELY and _taken(draft):
+            break
+        names = [name for name in ranks if ranks[name] == rank]
+        _bind_by_shape(draft, names)
+        if rank <= _NAMED or any(f"inputs.{name}" in draft.problems for name in names):
+            for name in set(names).intersection(_unbound(draft)):
+                refuse_unfed(draft, name)
+            if not _taken(draft):
+                break
+    if ranks and not _taken(draft) and not any(f"inputs.{name}" in draft.problems for name in ranks):
+        refuse_unfed(draft, min(ranks, key=lambda name: (ranks[name], -draft.graph.inputs[name].size)))
+    for name in draft.inputs_with("observation"):
+        if f"inputs.{name}" not in draft.problems:
+            is_normalised = statistics is not None and name in statistics.inputs(draft.contract)
+            encode(draft, name, _keys(draft, name), is_normalised)
+
+
+def refuse_unfed(draft: Draft, name: str) -> None:
+    """Report an input that no leaf fits."""
+    named = [key for key in draft.observed if likeness(name, key)]
+    keys = named if len(named) == 1 and len(draft.inputs_with(None, "observation")) > 1 else _free(draft)
+    draft.refuse(f"inputs.{name}", mismatch(draft, name, keys))
+
+
+def _keys(draft: Draft, name: str) -> tuple[str, ...]:
+    keys = draft.input(name).keys
+    return tuple(draft.observed) if keys is None else keys
+
+
+def _is_bound(draft: Draft, name: str) -> bool:
+    fed = draft.input(name)
+    return fed.keys is not None or (fed.role == "observation" and "" in draft.observed)
+
+
+def _unbound(draft: Draft) -> list[str]:
+    names = draft.inputs_with(None, "observation")
+    return [name for name in names if not _is_bound(draft, name) and f"inputs.{name}" not in draft.problems]
+
+
+def _taken(draft: Draft) -> set[str]:
+    return {
+        key
+        for name in draft.inputs_with("observation")
+        if _is_bound(draft, name)
+        for key in _keys(draft, name)
+    }
+
+
+def _free(draft: Draft) -> list[str]:
+    taken = _taken(draft)
+    return [key for key in draft.observed if key not in taken]
+
+
+def _fits(draft: Draft, name: str, key: str) -> bool:
+    return fit(draft.observed[key], draft.graph.inputs[name], draft.input(name)) is not None
+
+
+def _bind(draft: Draft, name: str, keys: list[str], level: Level, why: str) -> None:
+    fields = {} if keys == [""] else {"keys": tuple(keys)}
+    if draft.input(name).role is None:
+        draft.set_input(name, level, why, role="observation", **fields)
+    else:
+        draft.set_input(name, level, why, **fields)
+
+
+def _rank(draft: Draft, name: str) -> int:
+    if draft.input(name).role == "observation":
+        return _DECLARED
+    if suggests(name, "observation"):
+        return _NAMED
+    is_used = any(name in head.inputs for head in draft.open_outputs())
+    if not is_used or may_be_signal(draft, name):
+        return _UNLIKELY
+    if memory.successors(draft, name):
+        return _UNLIKELY if suggests(name, "memory") else _LOOPED
+    return _PLAIN
+
+
+def _bind_by_name(draft: Draft) -> None:
+    names = _unbound(draft)
+    scores = {(name, key): likeness(name, key) for name in names for key in _free(draft)}
+    for (name, key), score in sorted(scores.items(), key=lambda item: -item[1]):
+        rivals = sum(scores[other, key] == score for other in names) if score else 0
+        if rivals == 1 and name in _unbound(draft) and key in _free(draft) and _fits(draft, name, key):
+            _bind(draft, name, [key], "known", f"the entry {key!r} has its name and its shape")
+
+
+def _bind_by_shape(draft: Draft, names: list[str]) -> None:
+    if len(names) == 1 and not _taken(draft) and _bind_all(draft, names[0]):
+        return
+    while True:
+        pending = [name for name in names if name in _unbound(draft)]
+        options = {name: [key for key in _free(draft) if _fits(draft, name, key)] for name in pending}
+        claims = Counter(keys[0] for keys in options.values() if len(keys) == 1)
+        unique = {name: keys[0] for name, keys in options.items() if len(keys) == 1 and claims[keys[0]] == 1}
+        if not unique:
+            break
+        for name, key in unique.items():
+            _bind(draft, name, [key], *_shape_reason(draft, name, key))
+    tied = {name: keys for name, keys in options.items() if keys}
+    if tied and isinstance(draft.contract.observation_space, spaces.Tuple) and _bind_in_order(draft, tied):
+        return
+    for name, keys in tied.items():
+        _refuse_tie(draft, name, keys)
+
+
+def _shape_reason(draft: Draft, name: str, key: str) -> tuple[Level, str]:
+    if not key:
+        rivals = [other for other in _unbound(draft) if other != name and _fits(draft, other, key)]
+        used = [other for other in rivals if any(other in head.inputs for head in draft.open_outputs())]
+        if not used:
+            return "known", "the observation fits it"
+        other = setting(f"inputs.{used[0]}", role="observation")
+        return "assumed", f"it is the likeliest of the inputs that the observation fits; otherwise {other}"
+    if namesakes := [other for other in draft.observed if other != key and likeness(name, other)]:
+        why = f"the entry {key!r} has its shape, though {namesakes[0]!r} has its name"
+        return "assumed", f"{why}; to confirm it, {setting(f'inputs.{name}', keys=[key])}"
+    return "known", f"only the entry {key!r} has its shape"
+
+
+def _bind_all(draft: Draft, name: str) -> bool:
+    """One input for a whole Dict or Tuple, flattened as gymnasium does, perhaps without the action mask."""
+    everything, part = list(draft.observed), f"inputs.{name}"
+    for keys in (everything, [key for key in everything if key != draft.contract.mask.key]):
+        parts = [draft.observed[key] for key in keys]
+        if len(keys) < 2 or fit_joined(parts, draft.graph.inputs[name], draft.input(name)) is None:
+            continue
+        ordered = [key for key in _in_key_order(draft.contract.observation_space) if key in keys]
+        if ordered == keys:
+            other = setting(part, keys=keys[::-1])
+            _bind(
+                draft,
+                name,
+                keys,
+                "assumed",
+                f"the entries are flattened and joined in order; for another, {other}",
+            )
+        else:
+            readings = {"as declared": setting(part, keys=keys), "sorted": setting(part, keys=ordered)}
+            draft.refuse_as_ambiguous(part, f"input {name!r} holds all the entries, in some order", readings)
+        return True
+    return False
+
+
+def _in_key_order(space: object, prefix: str = "") -> list[str]:
+    if isinstance(space, spaces.Dict):
+        children = [(key, space[key]) for key in sorted(space.spaces, key=str)]
+    elif isinstance(space, spaces.Tuple):
+        children = [(str(index), child) for index, child in enumerate(space.spaces)]
+    else:
+        return [prefix.removesuffix(".")]
+    return [leaf for key, child in children for leaf in _in_key_order(child, f"{prefix}{key}.")]
+
+
+def _bind_in_order(draft: Draft, tied: dict[str, list[str]]) -> bool:
+    keys = [key for key in draft.observed if any(key in options for options in tied.values())]
+    if len(keys) != len(tied) or any(key not in tied[name] for name, key in zip(tied, keys, strict=True)):
+        return False
+    for name, key in zip(tied, keys, strict=True):
+        other = setting(f"inputs.{name}", keys=[next((k for k in tied[name] if k != key), key)])
+        _bind(draft, name, [key], "assumed", f"entries of one shape are bound by position; otherwise {other}")
+    return True
+
+
+def _refuse_tie(draft: Draft, name: str, keys: list[str]) -> None:
+    part = f"inputs.{name}"
+    if keys == [""]:
+        rivals = [other for other in draft.inputs_with(None) if _fits(draft, other, "")]
+        readings = {f"input {other!r}": setting(f"inputs.{other}", role="observation") for other in rivals}
+        draft.refuse_as_ambiguous(part, "the observation fits several inputs", readings)
+        for other in rivals:
+            draft.refuse(f"inputs.{other}", draft.problems[part])
+    else:
+        readings = {f"the entry {key!r}": setting(part, keys=[key]) for key in keys}
+        draft.refuse_as_ambiguous(
+            part, f"neither its name nor its shape says what input {name!r} is fed", readings
+        )

@@ -1,0 +1,87 @@
+"""Sizes that the file leaves open besides the batch. They must be fixed before the graph can be studied."""
+
+import math
+
+from policyrunner.agents.contract import Contract, Input, Reason
+from policyrunner.agents.draft import setting
+from policyrunner.agents.errors import MismatchError
+from policyrunner.agents.inference.names import likeness, suggests
+from policyrunner.agents.spaces import Space, leaves, shape_of
+from policyrunner.policies.policy import Policy
+from policyrunner.tensors import TensorSpec
+from policyrunner.tensors.spec import format_shape
+
+
+def fix_open_shapes(policy: Policy, contract: Contract) -> dict[str, tuple[int, ...]]:
+    """Set `shape` for each input that needs one, and return those shapes."""
+    problems = []
+    for spec in policy.inputs:
+        key, fed = f"inputs.{spec.name}", contract.inputs.get(spec.name, Input())
+        if fed.shape is not None and not _fits(spec, fed.shape):
+            problems.append(
+                f"{key}.shape is {fed.shape}, but the input is {format_shape(spec.shape)}; "
+                "give its whole shape, with 1 for the batch"
+            )
+        elif fed.shape is None and not spec.is_sized:
+            if found := _shape_for(spec, fed, contract.observation_space):
+                fed.shape, contract.reasons[f"{key}.shape"] = found
+                contract.inputs[spec.name] = fed
+            else:
+                problems.append(_missing(spec))
+    if problems:
+        raise MismatchError(policy.name, problems)
+    return {name: fed.shape for name, fed in contract.inputs.items() if fed.shape is not None}
+
+
+def _fits(spec: TensorSpec, shape: tuple[int, ...]) -> bool:
+    return spec.accepts(shape) and (spec.batch_axis is None or shape[spec.batch_axis] == 1)
+
+
+def _filled(spec: TensorSpec, size: int) -> tuple[int, ...]:
+    dims = [1 if axis == spec.batch_axis else dim for axis, dim in enumerate(spec.shape)]
+    return tuple(dim if isinstance(dim, int) else size for dim in dims)
+
+
+def _looks_back(name: str) -> bool:
+    return suggests(name, "previous_action") or suggests(name, "memory")
+
+
+def _shape_for(spec: TensorSpec, fed: Input, space: Space | None) -> tuple[tuple[int, ...], Reason] | None:
+    if fed.window is not None:
+        return _filled(spec, fed.window), Reason("known", "its open axis holds the window")
+    known = {} if space is None or fed.role not in (None, "observation") else leaves(space)
+    keys = fed.keys or [key for key in known if likeness(spec.name, key)] or list(known)
+    options = {shape for key in keys if key in known for shape in _as_fed(spec, known[key], fed)}
+    if len(options) == 1 and (len(known) == 1 or not _looks_back(spec.name) or spec.name in known):
+        if not _looks_back(spec.name) or suggests(spec.name, "observation") or spec.name.isalpha():
+            return options.pop(), Reason("known", "the observation fixes the sizes that the file leaves open")
+    last_is_fixed = len(spec.shape) >= 3 and isinstance(spec.shape[-1], int)
+    if (
+        last_is_fixed
+        and not _looks_back(spec.name)
+        and math.prod(_filled(spec, 2)) == 2 * math.prod(_filled(spec, 1))
+    ):
+        other = setting(f"inputs.{spec.name}", shape=_filled(spec, 8))
+        return _filled(spec, 1), Reason(
+            "assumed", f"its open axis is time, one step a call; for 8 rows, {other}"
+        )
+    return None
+
+
+def _as_fed(spec: TensorSpec, leaf: Space, fed: Input) -> list[tuple[int, ...]]:
+    """The first shape of a leaf, as it is or transposed as images are, that the input accepts."""
+    shape = shape_of(leaf)
+    if fed.transpose and sorted(fed.transpose) == list(range(len(shape))):
+        layouts = [tuple(shape[axis] for axis in fed.transpose)]
+    else:
+        layouts = [shape, *([shape[2:] + shape[:2], shape[1:] + shape[:1]] if len(shape) == 3 else [])]
+    padded = [(1,) * (len(spec.shape) - len(layout)) + layout for layout in [*layouts, (math.prod(shape),)]]
+    return [option for option in padded if _fits(spec, option)][:1]
+
+
+def _missing(spec: TensorSpec) -> str:
+    key, example = f"inputs.{spec.name}", 10
+    text = f"input {spec.name!r} has the shape {format_shape(spec.shape)}, and nothing says how long it is"
+    if _looks_back(spec.name):
+        return f"{text}; give the number of past steps that it saw in training, as in {setting(key, window=example)}"
+    return f"{text}; give the observation space, or its shape, as in {setting(key, shape=_filled(spec, example))}"

@@ -1,0 +1,168 @@
+"""Inputs that are neither observations nor memory: masks, flags, noise, constants and previous actions."""
+
+from policyrunner.agents.contract import Reason
+from policyrunner.agents.draft import Draft, setting
+from policyrunner.agents.inference import memory
+from policyrunner.agents.inference.names import suggests
+from policyrunner.agents.spaces import branches, encoded_size, mask_size, size_of
+
+_NAMED_ROLES = ("previous_action", "first_step", "length", "noise", "mask")
+
+
+def find_masks(draft: Draft) -> None:
+    """The inputs that the graph uses to forbid choices of the action (and not, say, to pad attention)."""
+    for name, use in draft.graph.inputs.items():
+        if use.allows is not None and any(draft.graph.carries(h.name, name) for h in draft.open_outputs()):
+            why = f"where it is {1 - use.allows}, the graph rules that choice out"
+            draft.set_input(name, "known", why, role="mask", invert=None if use.allows else True)
+
+
+def find_mask_entry(draft: Draft) -> None:
+    """The entry of the observation that holds the action mask."""
+    space, mask = draft.contract.action_space, draft.contract.mask
+    if space is None or mask.use is False:
+        return
+    sized = [key for key, leaf in draft.observed.items() if size_of(leaf) == mask_size(space)]
+    inputs = draft.inputs_with("mask")
+    keys = [key for key in sized if key in inputs] or [key for key in sized if suggests(key, "mask")]
+    if len(keys) == 1:
+        why = f"the observation's entry {keys[0]!r} is named as a mask, and has a place for each choice"
+        is_sure = bool(inputs) or suggests(keys[0], "action")
+        reason = (
+            Reason("known", why)
+            if is_sure
+            else Reason("assumed", f"{why}; otherwise {setting('mask', use=False)}")
+        )
+        draft.set_part("mask", mask, reason, {"key": keys[0]})
+
+
+def may_be_signal(draft: Draft, name: str) -> bool:
+    """Whether there is a sign that an input is something else than an observation or memory."""
+    use = draft.graph.inputs[name]
+    return use.keeps is not None or any(suggests(name, role) for role in (*_NAMED_ROLES, "previous_reward"))
+
+
+def needed_inputs(draft: Draft) -> set[str] | None:
+    """The inputs that the action depends on, now or through memory; None while its outputs are unsettled."""
+    actions = [draft.action(key) for key in draft.acted]
+    if not actions or any(action.output is None for action in actions):
+        return None
+    pending = [name for action in actions for name in (action.output, action.log_std) if name]
+    needed: set[str] = set()
+    while pending:
+        fresh = draft.graph.outputs[pending.pop()].inputs - needed
+        needed |= fresh
+        pending += [output for name in fresh if (output := draft.input(name).output)]
+    return needed
+
+
+def find_signals(draft: Draft) -> None:
+    """Give a role to each input that has none yet and shows one."""
+    needed = needed_inputs(draft)
+    for name in draft.inputs_with(None):
+        keeps = draft.graph.inputs[name].keeps
+        if f"inputs.{name}" in draft.problems:
+            continue
+        if keeps is not None and draft.inputs_with("memory"):
+            why = f"unless it is {keeps}, the graph clears its memory"
+            draft.set_input(name, "known", why, role="first_step", invert=True if keeps else None)
+        elif needed is None or name in needed:
+            _find_by_name(draft, name)
+
+
+def _find_by_name(draft: Draft, name: str) -> None:
+    size, space = draft.graph.inputs[name].size, draft.contract.action_space
+    sizes = [
+        size // (draft.input(name).window or 1) == _action_size(draft, name, hot) for hot in (False, True)
+    ]
+
+    def assume(what: str, **fields: object) -> None:
+        other = setting(f"inputs.{name}", role="constant", value=0)
+        draft.set_input(name, "assumed", f"it is named as {what}; otherwise {other}", **fields)
+
+    if suggests(name, "previous_action") and any(sizes):
+        assume("the previous action", role="previous_action", one_hot=None if sizes[0] else True)
+    elif suggests(name, "first_step") and size == 1:
+        assume("the flag of an episode's first step", role="first_step")
+    elif suggests(name, "length") and size == 1:
+        assume("a count of steps or agents, which is 1", role="constant", value=1.0)
+    elif suggests(name, "noise") and draft.graph.inputs[name].spec.dtype.kind == "f":
+        assume("noise", role="noise")
+    elif suggests(name, "mask") and space is not None and size == mask_size(space):
+        assume("an action mask", role="mask")
+
+
+def _action_size(draft: Draft, name: str, one_hot: bool | None) -> int:
+    keys = draft.input(name).keys or draft.acted
+    return sum(encoded_size(draft.acted[key], one_hot) for key in keys if key in draft.acted)
+
+
+def settle_rest(draft: Draft) -> None:
+    """An input that the action does not need is held at zero. Any other must be explained."""
+    needed = needed_inputs(draft)
+    for name in draft.inputs_with(None):
+        if f"inputs.{name}" in draft.problems:
+            continue
+        users = [head for head in draft.graph.outputs.values() if name in head.inputs and head.passes is None]
+        if not users or (needed is not None and name not in needed):
+            passed = any(head.passes == name for head in draft.graph.outputs.values())
+            why = "it is only passed through, which is no memory" if passed and not users else None
+            draft.set_input(name, "known", why or "the action does not depend on it", role="constant")
+        elif needed is not None or all(name in head.inputs for head in draft.open_outputs()):
+            _refuse_unexplained(draft, name)
+
+
+def _refuse_unexplained(draft: Draft, name: str) -> None:
+    use, part = draft.graph.inputs[name], f"inputs.{name}"
+    readings = {
+        f"memory, from output {head.name!r}": setting(part, role="memory", output=head.name)
+        for head in memory.alike(draft, name)
+        if len(draft.open_outputs()) > 1
+    }
+    readings["a constant, such as 0"] = setting(part, role="constant", value=0)
+    if use.size == 1:
+        readings["the number of the step"] = setting(part, role="step")
+        readings["1 at an episode's first step"] = setting(part, role="first_step")
+    if use.size == _action_size(draft, name, False):
+        readings["the previous action"] = setting(part, role="previous_action")
+    if use.spec.dtype.kind == "f":
+        readings["normal noise"] = setting(part, role="noise")
+    entries = ", ".join(f"{key!r} {leaf.shape}" for key, leaf in draft.observed.items() if key)
+    has = f"no free entry of the observation ({entries})" if entries else "no part of the observation"
+    question = f"the action depends on input {name!r} of shape {use.shape}, for which there is {has}"
+    draft.refuse_as_ambiguous(part, f"{question}. Add one, or say what else it is", readings)
+
+
+def check_signals(draft: Draft) -> None:
+    """Refuse masks, constants and previous actions of the wrong size."""
+    space, mask = draft.contract.action_space, draft.contract.mask
+    for name, use in draft.graph.inputs.items():
+        fed, part = draft.input(name), f"inputs.{name}"
+        if isinstance(fed.value, tuple) and len(fed.value) not in (1, use.size):
+            draft.refuse(part, f"{part}.value has {len(fed.value)} numbers; give one, or all {use.size}")
+        if space is None:
+            continue
+        if fed.role == "mask" and use.size != mask_size(space):
+            choices = [n for leaf in draft.acted.values() for n in branches(leaf)]
+            draft.refuse(
+                part,
+                f"input {name!r} masks {use.size} choices, but the action space has {sum(choices)}; "
+                "use the env that the model was trained in",
+            )
+        size = _action_size(draft, name, fed.one_hot) * (fed.window or 1)
+        if fed.role == "previous_action" and use.size != size:
+            draft.refuse(
+                part,
+                f"input {name!r} has shape {use.shape}, but the previous action has {size} numbers; "
+                f"set {part}.one_hot, {part}.keys or {part}.window to match",
+            )
+    if (
+        space is not None
+        and mask.key in draft.observed
+        and size_of(draft.observed[mask.key]) != mask_size(space)
+    ):
+        draft.refuse(
+            "mask",
+            f"mask.key: the entry {mask.key!r} has shape {draft.observed[mask.key].shape}, but the action space "
+            f"has {mask_size(space)} choices; name another entry",
+        )

@@ -1,0 +1,100 @@
+"""What a graph for one agent proves about its inputs and outputs. Names play no part here."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.analysis import heads, memory
+from policyrunner.policies.analysis.elements import Elements, shape
+from policyrunner.policies.analysis.flow import input_sets, is_layer, operator, upstream
+from policyrunner.policies.analysis.heads import Head, Kind
+from policyrunner.policies.analysis.inputs import Use, use_of
+from policyrunner.policies.analysis.ranges import Range, Ranges
+from policyrunner.policies.model import Model
+
+__all__ = ["Analysis", "Head", "Kind", "Range", "Use"]
+
+
+class Analysis:
+    """The facts about `policy.one_row()`.
+
+    `inputs` and `outputs` describe each by name, noise inputs aside, and `str()` puts one into words.
+    `memory` gives, by input, the output that the state slots of an LSTM, GRU or RNN node pair it with.
+    """
+
+    def __init__(self, model: Model) -> None:
+        graph = model.graph
+        self._elements, self._ranges, self._sets = Elements(), Ranges(graph), input_sets(graph)
+        self._noise = {noise.name: noise.kind for noise in model.noise}
+        self._inputs = {value.name or "": value for value in graph.inputs}
+        self._outputs = {value.name or "": value for value in graph.outputs}
+        alone: defaultdict[int, list[ir.Node]] = defaultdict(list)
+        for node in graph:
+            alone[self._sets[node.outputs[0]]].append(node)
+        self.inputs: dict[str, Use] = {
+            name: use_of(value, alone[self._sets[value]], self._elements)
+            for name, value in self._inputs.items()
+            if name not in self._noise
+        }
+        self.outputs: dict[str, Head] = {name: self._head(value) for name, value in self._outputs.items()}
+        self.memory: dict[str, str] = memory.proven_pairs(graph, self._elements)
+
+    def _head(self, value: ir.Value) -> Head:
+        bits = self._sets.get(value, 0)
+        reached = {name for name, given in self._inputs.items() if self._sets[given] & bits}
+        copied = heads.root(value)
+        is_copy = copied.is_graph_input() and np.array_equal(
+            self._elements.ids(value).ravel(), self._elements.ids(copied).ravel()
+        )
+        return Head(
+            name=value.name or "",
+            shape=shape(value),
+            segments=heads.segments(value, self._elements),
+            range=heads.flat_range(value, self._ranges),
+            inputs=frozenset(reached - self._noise.keys()),
+            noise=frozenset(self._noise[name] for name in reached & self._noise.keys()),
+            passes=copied.name if is_copy and copied.name not in self._noise else None,
+            features=heads.features(value, self._elements),
+            density=heads.density(value, self._elements),
+        )
+
+    def refines(self, later: str, earlier: str) -> bool:
+        """Whether one output is computed from another with no layer between, as a Tanh is from a mean."""
+        first, second = heads.root(self._outputs[earlier]), heads.root(self._outputs[later])
+        return first is not second and first in memory.carried_by(second)
+
+    def is_copy(self, one: str, other: str) -> bool:
+        """Whether two outputs hold the same numbers."""
+        first, second = (self._elements.ids(self._outputs[name]).ravel() for name in (one, other))
+        return np.array_equal(first, second)
+
+    def carries(self, output: str, input: str) -> bool:
+        """Whether an input reaches an output with no layer between."""
+        return self._inputs[input] in memory.carried_by(self._outputs[output])
+
+    def is_hidden(self, output: str) -> bool:
+        """Whether an output also feeds a layer, as a hidden state does."""
+        return heads.root(self._outputs[output]) in upstream(
+            read
+            for value in upstream(self._outputs.values())
+            if (node := value.producer()) is not None and is_layer(node)
+            for read in node.inputs
+            if read is not None
+        )
+
+    def operators(self, output: str) -> set[str]:
+        """The operators between an output and the last layers."""
+        return {operator(value) for value in memory.carried_by(self._outputs[output])}
+
+    def weights(self, output: str) -> set[str]:
+        """The names of the constants that an output's last layers, and the nodes after them, read."""
+        nodes = (value.producer() for value in memory.carried_by(self._outputs[output]))
+        reads = (read for node in nodes if node is not None for read in node.inputs if read is not None)
+        return {read.name or "" for read in reads if read.const_value is not None}
+
+    def pair_by_flow(self, options: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """Of the outputs that each input could be fed from, the one that the flow of data leaves, if any."""
+        values = {self._inputs[name]: [self._outputs[o] for o in outs] for name, outs in options.items()}
+        return {a.name or "": b.name or "" for a, b in memory.pair_by_flow(values).items()}

@@ -1,0 +1,91 @@
+"""Where each entry of a value comes from, through the nodes that only move entries around."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies import ops
+from policyrunner.policies.graphs import constant, static_shape
+from policyrunner.tensors import Array
+
+RESHAPING = frozenset({"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"})
+_REARRANGING = frozenset({"Transpose", "Slice", "Split", "Expand", "Tile", "Gather"})
+
+
+def shape(value: ir.Value) -> tuple[int, ...]:
+    """A value's shape in a one-row graph; () for the rare one whose shape depends on the data."""
+    return static_shape(value) or ()
+
+
+def size(value: ir.Value) -> int:
+    """How many entries a value has."""
+    return math.prod(shape(value))
+
+
+def moved(node: ir.Node | None) -> list[ir.Value]:
+    """The inputs whose entries a node merely moves or casts; empty for a node that computes."""
+    if node is None or node.domain:
+        return []
+    given = [value for value in node.inputs if value is not None]
+    if any(static_shape(value) is None for value in [*given, *node.outputs]):
+        return []
+    if node.op_type == "Concat":
+        return given
+    fixed = node.op_type in _REARRANGING and all(constant(value) is not None for value in given[1:])
+    return given[:1] if fixed or node.op_type in RESHAPING else []
+
+
+def move(node: ir.Node, arrays: Sequence[Array]) -> list[Array]:
+    """A moving node's outputs, with these arrays, of any type, in place of what it moves."""
+    if node.op_type in RESHAPING:
+        return [arrays[0].reshape(shape(node.outputs[0]))]
+    result = ops.kernel(node)(*arrays, *map(constant, node.inputs[len(arrays) :]))
+    return [np.asarray(array) for array in (result if isinstance(result, tuple | list) else [result])]
+
+
+class Elements:
+    """Numbers the entries of a graph, so that an entry keeps its number wherever it is moved."""
+
+    def __init__(self) -> None:
+        self._ids: dict[ir.Value, Array] = {}
+        self._sources: list[ir.Value] = []
+        self._starts = [0]
+
+    def ids(self, value: ir.Value) -> Array:
+        """The number of each entry, in the value's shape."""
+        pending = [value]
+        while pending:
+            current = pending.pop()
+            if current in self._ids:
+                continue
+            node = current.producer()
+            if node is None or not (given := moved(node)):
+                self._number(current)
+            elif missing := [source for source in given if source not in self._ids]:
+                pending += [current, *missing]
+            else:
+                self._ids.update(zip(node.outputs, move(node, [self._ids[v] for v in given]), strict=True))
+        return self._ids[value]
+
+    def _number(self, source: ir.Value) -> None:
+        start = self._starts[-1]
+        self._sources.append(source)
+        self._starts.append(start + size(source))
+        self._ids[source] = np.arange(start, self._starts[-1]).reshape(shape(source))
+
+    def runs(self, value: ir.Value) -> list[tuple[ir.Value, Array]]:
+        """The flattened value as stretches, each with the value that computed it and its places there."""
+        ids = self.ids(value).ravel()
+        owners = np.searchsorted(self._starts, ids, side="right") - 1
+        edges = [*np.flatnonzero(np.diff(owners, prepend=-1)), len(ids)]
+        return [
+            (self._sources[owners[start]], ids[start:end] - self._starts[owners[start]])
+            for start, end in itertools.pairwise(edges)
+        ]
+
+    def sources(self, value: ir.Value) -> list[ir.Value]:
+        """The values that computed a value's entries."""
+        return list(dict.fromkeys(source for source, _ in self.runs(value)))

@@ -1,0 +1,240 @@
+"""What kind of quantity an output is, judging by the nodes between it and the last layer."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.analysis.elements import Elements, moved, shape, size
+from policyrunner.policies.analysis.flow import is_layer, operands, operator, upstream
+from policyrunner.policies.analysis.ranges import Range, Ranges, choices
+from policyrunner.policies.graphs import constant
+
+Kind: TypeAlias = Literal[
+    "indices",
+    "integers",
+    "probabilities",
+    "log-probabilities",
+    "sigmoid",
+    "tanh",
+    "rescaled",
+    "clipped",
+    "raw",
+]
+
+_KINDS: dict[str, Kind] = {
+    "ArgMax": "indices",
+    "ArgMin": "indices",
+    "Round": "integers",
+    "Floor": "integers",
+    "Ceil": "integers",
+    "Softmax": "probabilities",
+    "Hardmax": "probabilities",
+    "LogSoftmax": "log-probabilities",
+    "Sigmoid": "sigmoid",
+    "Tanh": "tanh",
+}
+_AFFINE = frozenset({"Add", "Sub", "Mul", "Div", "Neg"})
+_CLIPPING = frozenset({"Clip", "Min", "Max"})
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of the flattened output that is of one kind.
+
+    `choices` is how many there are to choose from: for each of the indices, or in each softmax.
+    """
+
+    start: int
+    size: int
+    kind: Kind
+    choices: int | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """One output of a one-row graph."""
+
+    name: str
+    shape: tuple[int, ...]
+    segments: tuple[Segment, ...]
+    range: Range  # flat, with a bound for each entry
+    inputs: frozenset[str]  # those that it depends on, noise aside
+    noise: frozenset[str]  # the kinds of noise that it depends on
+    passes: str | None  # the input that it hands back unchanged
+    features: frozenset[int]  # the entries of last layers that it is made of; outputs of one head share them
+    density: Literal["continuous", "discrete"] | None  # set if it is the log-probability of such an action
+
+    def __str__(self) -> str:
+        if self.passes is not None:
+            return f"input {self.passes!r} passed through"
+        if self.density or not (self.inputs or self.noise):
+            return "the log-probability of an action" if self.density else "a constant"
+        text = " and ".join(dict.fromkeys(_WORDS[segment.kind] for segment in self.segments))
+        if branches := self.branches():
+            text += f" over {branches[0] if len(branches) == 1 else branches} choices"
+        elif self.range.is_bounded:
+            text += f" in {self.range}"
+        return text + (", sampled" if self.noise else "")
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return int(self.range.low.size)
+
+    def kinds(self, start: int = 0, count: int | None = None) -> set[Kind]:
+        """The kinds found in a stretch, or in the whole."""
+        return {segment.kind for segment, _ in self._overlaps(start, count)}
+
+    def branches(self, start: int = 0, count: int | None = None) -> list[int] | None:
+        """The number of choices of each index or softmax in a stretch, if the graph fixes them all."""
+        found: list[int] = []
+        for segment, entries in self._overlaps(start, count):
+            if not segment.choices:
+                return None
+            whole, rest = divmod(entries, 1 if segment.kind == "indices" else segment.choices)
+            found += [segment.choices] * (whole + bool(rest))
+        return found
+
+    def bounds(self, start: int, count: int) -> Range:
+        """The range of a stretch."""
+        return Range(self.range.low[start : start + count], self.range.high[start : start + count])
+
+    def _overlaps(self, start: int, count: int | None) -> list[tuple[Segment, int]]:
+        end = self.size if count is None else start + count
+        shared = ((s, min(end, s.start + s.size) - max(start, s.start)) for s in self.segments)
+        return [(segment, entries) for segment, entries in shared if entries > 0]
+
+
+_WORDS: dict[Kind, str] = {
+    "indices": "ArgMax indices",
+    "integers": "whole numbers",
+    "probabilities": "probabilities",
+    "log-probabilities": "log-probabilities",
+    "sigmoid": "a Sigmoid",
+    "tanh": "a Tanh",
+    "rescaled": "squashed and rescaled numbers",
+    "clipped": "clipped numbers",
+    "raw": "raw numbers",
+}
+
+
+def flat_range(value: ir.Value, ranges: Ranges) -> Range:
+    """A value's range, with a bound for each entry."""
+    low, high = (np.broadcast_to(bound, shape(value)).ravel() for bound in ranges[value])
+    return Range(low, high)
+
+
+def segments(value: ir.Value, elements: Elements) -> tuple[Segment, ...]:
+    """Cut a value into stretches of one kind."""
+    whole = value.dtype is not None and not value.dtype.is_floating_point()
+    kinds = {source: _classify(source, elements) for source in elements.sources(value)}
+    found, start = [], 0
+    for source, places in elements.runs(value):
+        kind, count = kinds[source]
+        if whole and kind != "indices":
+            kind, count = "integers", None
+        found.append(Segment(start, len(places), kind, count))
+        start += len(places)
+    return tuple(found)
+
+
+def _classify(value: ir.Value, elements: Elements) -> tuple[Kind, int | None]:
+    node, op = value.producer(), operator(value)
+    if node is not None and op in _KINDS:
+        return _KINDS[op], choices(node) if op.endswith(("Max", "Min", "max")) else None
+    if value.dtype is not None and not value.dtype.is_floating_point():
+        return "integers", None
+    if count := _normalised_over(value, elements):
+        return "probabilities" if op == "Div" else "log-probabilities", count
+    if op in ("Log", "Exp"):
+        inner, _ = _strip(operands(value)[0], elements)
+        if (origin := inner.producer()) and origin.op_type == ("Softmax" if op == "Log" else "LogSoftmax"):
+            return "log-probabilities" if op == "Log" else "probabilities", choices(origin)
+    inner, passed = _strip(value, elements)
+    if operator(inner) in ("Tanh", "Sigmoid"):
+        return "rescaled" if passed & _AFFINE else _KINDS[operator(inner)], None
+    return "clipped" if passed & _CLIPPING else "raw", None
+
+
+def _strip(value: ir.Value, elements: Elements) -> tuple[ir.Value, set[str]]:
+    """Look behind arithmetic and clipping with constants. Also gives the operators passed."""
+    passed: set[str] = set()
+    while len(sources := elements.sources(value)) == 1:
+        value = sources[0]
+        if operator(value) not in _AFFINE | _CLIPPING or len(operands(value)) != 1:
+            break
+        passed.add(operator(value))
+        value = operands(value)[0]
+    return value, passed
+
+
+def _normalised_over(value: ir.Value, elements: Elements) -> int | None:
+    """The size of a softmax that is written out: x / sum(x), or x - logsumexp(x)."""
+    total = {"Div": "ReduceSum", "Sub": "ReduceLogSumExp"}.get(operator(value))
+    if total is None or len(both := operands(value)) != 2:
+        return None
+    sums = elements.sources(both[1])
+    if len(sums) == 1 and operator(sums[0]) == total and operands(sums[0]) == both[:1]:
+        return size(both[0]) // max(size(sums[0]), 1)
+    return None
+
+
+def _ends_layer(value: ir.Value) -> bool:
+    """Whether a value is a layer's result, with or without its bias."""
+    if operator(value) == "Add" and len(given := operands(value)) == 1:
+        value = given[0]
+    return (node := value.producer()) is not None and is_layer(node)
+
+
+def features(value: ir.Value, elements: Elements) -> frozenset[int]:
+    """The entries of layers' results that a value is computed from, with no further layer between."""
+    found: set[int] = set()
+    seen, pending = {value}, [value]
+    while pending:
+        for source, places in elements.runs(pending.pop()):
+            if _ends_layer(source):
+                found.update(elements.ids(source).ravel()[places].tolist())
+            else:
+                fresh = [read for read in operands(source) if read not in seen]
+                seen.update(fresh)
+                pending += fresh
+    return frozenset(found)
+
+
+def density(value: ir.Value, elements: Elements) -> Literal["continuous", "discrete"] | None:
+    """Whether a value is the log-probability of an action (or its exponential), and of which sort."""
+    tail = upstream([value], stop=is_layer)
+    if any(_squares_difference(step, elements) for step in tail):
+        return "continuous"
+    if size(value) == 1 and value.dtype is not None and value.dtype.is_floating_point():
+        used = {operator(step) for step in tail}
+        picks = used & {"GatherElements", "Gather", "GatherND", "ReduceSum", "SoftmaxCrossEntropyLoss"}
+        if picks and used & {"Log", "LogSoftmax", "ReduceLogSumExp", "Softplus"}:
+            return "discrete"
+    return None
+
+
+def _squares_difference(value: ir.Value, elements: Elements) -> bool:
+    """The mark of a normal density, (x - mean) ** 2, as opposed to a variance, which is averaged."""
+    node = value.producer()
+    if node is None or node.op_type not in ("Pow", "Mul") or len(given := operands(value)) != 1:
+        return False
+    squares = node.inputs[0] is node.inputs[1] or (node.op_type == "Pow" and given[0] is node.inputs[0])
+    if not squares or any(user.op_type == "ReduceMean" for user in value.consumers()):
+        return False
+    base = elements.sources(given[0])[0]
+    if operator(base) == "Div" and operands(base):
+        base = operands(base)[0]
+    difference = base.producer()
+    if difference is None or difference.op_type != "Sub":
+        return False
+    return all(constant(term) is None for term in difference.inputs)
+
+
+def root(value: ir.Value) -> ir.Value:
+    """The value that this one is a copy of, in another shape or type perhaps."""
+    while len(given := moved(value.producer())) == 1 and size(given[0]) == size(value):
+        value = given[0]
+    return value

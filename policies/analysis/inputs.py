@@ -1,0 +1,174 @@
+"""What a graph does with an input before any layer sees it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.analysis.elements import Elements, moved, shape, size
+from policyrunner.policies.analysis.flow import is_layer, operands, operator, upstream
+from policyrunner.policies.analysis.heads import root
+from policyrunner.policies.analysis.ranges import Range, Ranges, between
+from policyrunner.policies.graphs import attribute, constant, dtype_of, input_at
+from policyrunner.tensors import Array, TensorSpec
+
+_NEVER = -15.0  # a logit this far down is never chosen; log(1e-7), a common floor, is -16.1
+_PIXEL_FACTOR = 1 / 100  # dividing by 255, 256 and 127.5 all pass
+
+
+@dataclass(frozen=True)
+class Use:
+    """How one input of a one-row graph is used."""
+
+    spec: TensorSpec
+    choices: tuple[int, ...] | None = None  # it holds indices, each into this many one-hot places or rows
+    allows: int | None = None  # it masks the choices of an action, and this number, 0 or 1, allows one
+    keeps: int | None = None  # it is a flag that can clear other inputs, and this number leaves them be
+    is_convolved: bool = False
+    is_normalised: bool = False  # the graph starts by subtracting a mean and dividing by a deviation
+    scales_pixels: bool = False  # the graph starts by dividing by 255, or the like
+
+    def __str__(self) -> str:
+        marks = {
+            f"indices below {list(self.choices or ())}": self.choices is not None,
+            "an action mask": self.allows is not None,
+            "an episode-start flag": self.keeps is not None,
+            "an image": self.is_convolved,
+            "normalised in the graph": self.is_normalised,
+            "divided by 255 in the graph": self.scales_pixels,
+        }
+        return ", ".join(mark for mark, applies in marks.items() if applies)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its shape for one agent."""
+        return self.spec.at(1)
+
+    @property
+    def size(self) -> int:
+        """How many numbers it holds."""
+        return math.prod(self.shape)
+
+
+def use_of(value: ir.Value, alone: list[ir.Node], elements: Elements) -> Use:
+    """Study an input, given the sorted nodes that depend on no other input."""
+    front, nodes = {value}, []
+    for node in alone:
+        if not is_layer(node) and all(read in front for read in operands(node.outputs[0])):
+            front.update(node.outputs)
+            nodes.append(node)
+    own = set(nodes)
+    joins = [(step, user) for step in front for user in step.consumers() if user not in own]
+    is_signal = bool(joins) and not any(is_layer(user) for _, user in joins)
+    trials = [Ranges(nodes, {value: between(n, n)}) for n in (0, 1)] if is_signal else []
+    factor, is_normalised = _leading_arithmetic(value)
+    return Use(
+        TensorSpec(value.name or "", dtype_of(value), shape(value)),
+        choices=_index_choices(value, nodes, elements),
+        allows=_only([not any(_forbids(trial[s], s, user) for s, user in joins) for trial in trials]),
+        keeps=_only([all(_keeps(trial[s], s, user) for s, user in joins) for trial in trials])
+        if size(value) == 1
+        else None,
+        is_convolved=any(user.op_type == "Conv" for _, user in joins),
+        is_normalised=is_normalised,
+        scales_pixels=factor < _PIXEL_FACTOR,
+    )
+
+
+def _only(holds: list[bool]) -> int | None:
+    return holds.index(True) if holds.count(True) == 1 else None
+
+
+def _forbids(held: Range, step: ir.Value, user: ir.Node) -> bool:
+    """Whether a value in this range rules out the choices that it meets at a node."""
+    if user.op_type == "Where" and step is user.inputs[0] and held.is_fixed:
+        taken = constant(user.inputs[1 if held.low.all() else 2])
+        other = user.inputs[2 if held.low.all() else 1]
+        return taken is not None and bool((taken <= (0 if _is_probability(other) else _NEVER)).all())
+    if user.op_type == "Add":
+        return bool((held.high <= _NEVER).all())
+    if user.op_type == "Sub" and step is user.inputs[1]:
+        return bool((held.low >= -_NEVER).all())
+    return user.op_type == "Mul" and held.equals(0, 0) and any(map(_is_probability, user.inputs))
+
+
+def _is_probability(value: ir.Value | None) -> bool:
+    if value is None:
+        return False
+    if operator(value := root(value)) == "Add" and len(operands(value)) == 1:  # plus an epsilon
+        value = root(operands(value)[0])
+    return operator(value) in ("Softmax", "Exp")
+
+
+def _keeps(held: Range, step: ir.Value, user: ir.Node) -> bool:
+    """Whether a flag in this range lets another input through a node that could zero it."""
+    others = [read for read in operands(user.outputs[0]) if read is not step]
+    if len(others) != 1 or any(operator(v) and not moved(v.producer()) for v in _moved_from(others[0])):
+        return False
+    if user.op_type == "Where" and step is user.inputs[0] and held.is_fixed:
+        return user.inputs[1 if held.low.all() else 2] is others[0]
+    return user.op_type == "Mul" and held.equals(1, 1)
+
+
+def _moved_from(value: ir.Value) -> set[ir.Value]:
+    return upstream([value], stop=lambda node: not moved(node))
+
+
+def _index_choices(value: ir.Value, nodes: list[ir.Node], elements: Elements) -> tuple[int, ...] | None:
+    counts = np.zeros(size(value), np.int64)
+    for node in nodes:
+        if (found := _indexing(node)) is not None:
+            for source, places in elements.runs(found[0]):
+                if source is value:
+                    counts[places] = found[1]
+    return tuple(counts.tolist()) if counts.size and counts.all() else None
+
+
+def _indexing(node: ir.Node) -> tuple[ir.Value, int] | None:
+    """The indices that a node looks up, and in how many places."""
+    first, second = input_at(node, 0), input_at(node, 1)
+    if first is None or second is None:
+        return None
+    if node.op_type == "OneHot" and (depth := constant(second)) is not None:
+        return first, int(depth.item())
+    if node.op_type == "Gather" and (table := constant(first)) is not None:
+        return second, table.shape[attribute(node, "axis", 0)]
+    if node.op_type == "Equal":
+        for indices, row in ((first, constant(second)), (second, constant(first))):
+            if row is not None and row.size > 1 and np.array_equal(row.ravel(), np.arange(row.size)):
+                return indices, row.size
+    return None
+
+
+def _leading_arithmetic(value: ir.Value) -> tuple[float, bool]:
+    """The largest factor by which the graph first scales an input, and whether that is a normaliser."""
+    factor: Array = np.ones(())
+    shifted = scaled = varied = False
+    while (node := _next_step(value)) is not None:
+        if node.op_type == "BatchNormalization":
+            return 1.0, True
+        if node.op_type in ("Add", "Sub", "Mul", "Div"):
+            numbers = [found for read in node.inputs if (found := constant(read)) is not None]
+            if len(numbers) != 1 or not numbers[0].size:
+                break
+            number = np.abs(numbers[0].astype(np.float64))
+            varied |= bool(number.min() < number.max())
+            if node.op_type in ("Add", "Sub"):
+                shifted |= bool(number.any())
+            elif number.all():
+                scaled = True
+                factor = factor * (number.max() if node.op_type == "Mul" else 1 / number.min())
+                if factor < _PIXEL_FACTOR and not varied:  # pixels, whatever is done to them next
+                    return float(factor), False
+            # One number for all entries is a change of units, unless it looks like the usual formula.
+            varied |= node.op_type == "Div" and shifted
+        elif not moved(node) and node.op_type != "Clip":
+            break
+        value = node.outputs[0]
+    return float(factor), shifted and scaled and varied
+
+
+def _next_step(value: ir.Value) -> ir.Node | None:
+    """The first node to read a value. An actor and a critic that both read it prepare it alike."""
+    return next((user for user in value.consumers() if user.op_type not in ("IsNaN", "IsInf")), None)
