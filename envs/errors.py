@@ -1,5 +1,7 @@
 """What can go wrong in making an env, and in playing it."""
 
+import numbers
+
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError
 
 
@@ -27,3 +29,9 @@ def explain(error: BaseException) -> str:
     if isinstance(error, PolicyRunnerError):
         return str(error)
     return f"{type(error).__name__}: {error}".rstrip(":. ")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Refuse what is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UsageError(f"{name} is {value!r}; expected a whole number of at least {least}")

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import numbers
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,22 +10,15 @@ import numpy as np
 from policyrunner.agents.errors import DecisionError
 from policyrunner.envs.batches import Batch, Flags, snapshot, take
 from policyrunner.envs.episodes import Ending, Episode, Step
-from policyrunner.envs.errors import EpisodeError
+from policyrunner.envs.errors import EpisodeError, check_count
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.witness import Witness
-from policyrunner.tensors.errors import UsageError
 
 if TYPE_CHECKING:
     from policyrunner.envs.team import Player
 
 DEFAULT_MAX_STEPS = 108_000  # half an hour of Atari, for envs that set no limit
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse what is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise UsageError(f"{name} is {value!r}; expected a whole number of at least {least}")
 
 
 class Loop:

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from policyrunner.envs.batches import Flags
+from policyrunner.envs.batches import Flags, Rows
+from policyrunner.envs.errors import EnvError
+from policyrunner.envs.vectors import AnyVectorEnv, seeds_each_lane
 
 KEY = "action_mask"
 _METHOD = "action_masks"
@@ -23,6 +24,15 @@ def find(obs: Any, info: Mapping[str, Any], method: Callable[[], Any] | None = N
     return None if mask is None else _flat(mask)
 
 
+def updated(held: Flags | None, width: int, rows: Rows, found: Flags | None) -> Flags | None:
+    """The masks of all lanes, with some rows replaced. They are None until an env first gives one."""
+    if held is None and found is not None:
+        held = np.ones((width, found.shape[-1]), bool)
+    if held is not None:
+        held[rows] = True if found is None else found
+    return held
+
+
 def method_of(env: Any) -> Callable[[], Any] | None:
     """The `action_masks` method of a single env, under any wrappers."""
     try:
@@ -32,7 +42,7 @@ def method_of(env: Any) -> Callable[[], Any] | None:
     return method if callable(method) else None
 
 
-def vector_reader(env: VectorEnv[Any, Any, Any]) -> MaskReader:
+def vector_reader(env: AnyVectorEnv) -> MaskReader:
     """Reads the masks of all lanes. A lane whose info has none, beside lanes that do, is unrestricted."""
     method = _vector_method(env)
 
@@ -47,26 +57,36 @@ def vector_reader(env: VectorEnv[Any, Any, Any]) -> MaskReader:
     return read
 
 
-def _vector_method(env: VectorEnv[Any, Any, Any]) -> Callable[[], Any] | None:
-    base = env.unwrapped
+def _vector_method(env: AnyVectorEnv) -> Callable[[], Any] | None:
+    base: Any = env.unwrapped
     if method := method_of(env) or method_of(base):
         return method
     # Ask first: a call that fails ends the worker of an AsyncVectorEnv.
-    if isinstance(base, SyncVectorEnv | AsyncVectorEnv) and all(base.call("has_wrapper_attr", _METHOD)):
+    if seeds_each_lane(env) and all(base.call("has_wrapper_attr", _METHOD)):
         return lambda: list(base.call(_METHOD))
     return None
 
 
 def _flat(mask: Any) -> Flags:
-    if isinstance(mask, tuple | list) and len(mask) and np.ndim(mask[0]):
-        mask = np.concatenate(mask)  # gymnasium's form for MultiDiscrete: an array for each branch
-    return np.asarray(mask).ravel() != 0
+    if isinstance(mask, tuple | list) and any(isinstance(part, tuple | list | np.ndarray) for part in mask):
+        # As gymnasium's spaces take them: one for each branch, and None for a continuous part.
+        return np.concatenate([_flat(part) for part in mask if part is not None])
+    return _flags(np.asarray(mask)).ravel()
+
+
+def _flags(mask: Any) -> Flags:
+    flags: Flags = mask == 1
+    if mask.dtype != bool and (
+        mask.dtype.kind not in "iuf" or np.count_nonzero(mask) > np.count_nonzero(flags)
+    ):
+        raise EnvError("an action mask must be an array with 1 for each legal choice and 0 for the others")
+    return flags
 
 
 def _stack(masks: Any, present: Flags | None) -> Flags:
     stacked: Flags
-    if isinstance(masks, np.ndarray) and masks.dtype != object:
-        stacked = masks.reshape(len(masks), -1) != 0
+    if isinstance(masks, Mapping) or (isinstance(masks, np.ndarray) and masks.dtype != object):
+        stacked = _flags(np.asarray(masks)).reshape(len(masks), -1)
     else:
         rows = {lane: _flat(mask) for lane, mask in enumerate(masks) if mask is not None}
         stacked = np.ones((len(masks), max(map(len, rows.values()), default=0)), bool)

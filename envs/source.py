@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import json
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 from typing import Any, TypeAlias
@@ -13,12 +15,13 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from policyrunner.envs import atari as atari_games
 from policyrunner.envs import calls, ids
 from policyrunner.envs.calls import parse_kwargs
-from policyrunner.envs.errors import EnvError, explain
+from policyrunner.envs.errors import EnvError, check_count, explain
 from policyrunner.envs.lanes.base import Lanes
 from policyrunner.envs.lanes.parallel import ParallelLanes, is_parallel
 from policyrunner.envs.lanes.pool import PoolLanes, is_pool
 from policyrunner.envs.lanes.single import SingleLanes, Stock
-from policyrunner.envs.lanes.vector import VectorLanes, seeds_each_lane
+from policyrunner.envs.lanes.vector import VectorLanes
+from policyrunner.envs.vectors import seeds_each_lane
 from policyrunner.policies.errors import MissingExtraError
 
 __all__ = ["EnvLike", "EnvSource", "Wrapper", "parse_kwargs"]
@@ -27,6 +30,7 @@ EnvLike: TypeAlias = Any  # an id, a factory, or an env of gymnasium, EnvPool or
 Wrapper: TypeAlias = Callable[[Any], Any] | str
 
 DEFAULT_LANES = 32
+_DISPLAYS = {"DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"}
 
 
 class _Kind(Enum):
@@ -71,6 +75,8 @@ class EnvSource:
         self.name = env if isinstance(env, str) else calls.label(env) if self.owned else _name_of(env)
         if self._pool_by_id and "seed" in self._kwargs:
             raise EnvError(f"{self.name}: episodes get their seeds from --seed; drop the env argument")
+        if self._pool_by_id:
+            check_count("num_envs", self._kwargs.get("num_envs", 1))
         if self.owned:
             with contextlib.closing(self._make_pool([0]) if self._pool_by_id else self.make()) as sample:
                 self._look_at(sample)
@@ -85,7 +91,7 @@ class EnvSource:
 
     @property
     def portable(self) -> bool:
-        """Whether other processes can share the episodes. Pools from a factory would all play the same ones."""
+        """Whether other processes can share the episodes. A factory's pools would all play the same ones."""
         return self.owned and (self._kind is not _Kind.POOL or self._pool_by_id)
 
     @property
@@ -113,20 +119,23 @@ class EnvSource:
         """This source with its envs made in a render mode."""
         if self.render_mode == mode:
             return self
-        if not isinstance(self._origin, str):
+        if not self.owned:
             raise EnvError(
                 f"{self.name}: to be seen this way, the env must be made with render_mode={mode!r}"
             )
-        if mode not in self.metadata.get("render_modes", ()):
-            raise EnvError(f"{self.name}: the env has no render mode {mode!r}, so it cannot be seen this way")
+        if mode == "human" and sys.platform == "linux" and not _DISPLAYS & os.environ.keys():
+            raise EnvError("there is no display to open a window on; use --video FILE instead of --render")
+        if not {mode, "rgb_array"} & {*self.metadata.get("render_modes", ())}:  # gymnasium can show arrays
+            raise EnvError(f"{self.name}: the env draws no pictures; its render_modes lack {mode!r}")
         kwargs = {**self._kwargs, "render_mode": mode}
         return EnvSource(self._origin, env_kwargs=kwargs, wrappers=self._wrappers, atari=self._atari)
 
     def open(self, episodes: int, lanes: int | None, *, reuse_envs: bool, masked: bool) -> Lanes:
         """Lanes for that many episodes. An env that comes ready-made brings its own number of them."""
         space, owned = self.observation_space, self.owned
+        usual = self._kwargs.get("num_envs", DEFAULT_LANES) if self._pool_by_id else DEFAULT_LANES
+        width = 1 if self.render_mode == "human" else min(episodes, lanes or usual)
         if self._pool_by_id:
-            width = min(episodes, lanes or self._kwargs.get("num_envs") or DEFAULT_LANES)
             return PoolLanes(self._make_pool, width, space, masked=masked, owned=True)
         if self._kind is _Kind.POOL:
             the_pool = functools.cache(self.make) if owned else lambda: self._origin
@@ -135,7 +144,6 @@ class EnvSource:
             return SingleLanes(Stock(list(self._origin.envs)), space, masked=masked)
         if self._kind is _Kind.VECTOR:
             return VectorLanes(self.make() if owned else self._origin, masked=masked, owned=owned)
-        width = 1 if self.render_mode == "human" else min(episodes, lanes or DEFAULT_LANES)
         stock = Stock([None] * width, self.make, reuse=reuse_envs) if owned else Stock([self._origin])
         return (
             ParallelLanes(stock) if self._kind is _Kind.PARALLEL else SingleLanes(stock, space, masked=masked)

@@ -22,7 +22,7 @@ Player: TypeAlias = "Agent | Team"
 
 
 class Team:
-    """Acts for all the agents of many envs. To the rollout loop it is one agent, whose rows are dicts by name.
+    """Acts for all the agents of many envs. To the loop it is one agent, whose rows are dicts by name.
 
     Memory and noise belong to a name in one env. They start afresh when it appears, and go when it leaves.
     """
@@ -40,7 +40,7 @@ class Team:
     def assemble(
         cls, policies: Any, spaces: Mapping[Any, Spaces], make_agent: Callable[[Any, Spaces], "Agent"]
     ) -> "Team":
-        """A team from one policy for everyone, or from a map of names, or patterns like `red_*`, to policies."""
+        """A team from one policy for all, or a map of names, or patterns like `red_*`, to policies."""
         made: list[tuple[Hashable, Spaces, Agent]] = []
         agents = {}
         for name, policy in assign(policies, list(spaces)).items():

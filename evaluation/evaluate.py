@@ -1,19 +1,24 @@
 """How good is a policy?"""
 
+import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract_settings import ContractLike
+from policyrunner.envs.players import Policies, files_of
+from policyrunner.envs.recording import Recorder
+from policyrunner.envs.rollout import schedule
 from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
+from policyrunner.envs.video import Video
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.workers.job import Job
-from policyrunner.evaluation.workers.running import Runner, schedule
-from policyrunner.policies.policy import ModelLike
+from policyrunner.evaluation.workers.running import Runner
+from policyrunner.policies.files import PathLike, as_path
 
 
 def evaluate(
-    policy: ModelLike | Agent,
+    policy: Policies,
     env: EnvLike,
     episodes: int = 100,
     *,
@@ -24,6 +29,7 @@ def evaluate(
     deterministic: bool | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[Wrapper] | None = (),
+    atari: bool = False,
     lanes: int | None = None,
     max_steps: int | None = None,
     reuse_envs: bool = False,
@@ -31,6 +37,10 @@ def evaluate(
     workers: int | None = 1,
     timeout: float | None = None,
     progress: bool = True,
+    render: bool = False,
+    video: PathLike | None = None,
+    video_episodes: str | int | Sequence[str | int] = "first",
+    record: PathLike | None = None,
 ) -> Result:
     """Score a policy. Episode i is `reset(seed=seed + i)` on a new env, whatever the lanes and workers.
 
@@ -39,11 +49,13 @@ def evaluate(
 
     Args:
         policy: A path, bytes, a `ModelProto` or a `Policy`; or a ready `Agent`, which is left as it was.
-        env: An id, a factory, an env or a vector env.
+            For a PettingZoo env, also a map from agents' names, or patterns such as `red_*`, to those.
+        env: An id, a factory, an env, a vector env, an EnvPool or a PettingZoo parallel env.
         backend, normalize, contract, deterministic: As for `Agent`. The mode is taken unless
             `deterministic` is false, or the ready agent samples.
         env_kwargs: Arguments for the id's constructor, or for the factory.
         wrappers: Callables from env to env, innermost first.
+        atari: Apply the standard Atari preprocessing, under the wrappers.
         lanes: How many envs are stepped for each batched decision; by default up to 32.
         max_steps: Cap on an episode; by default the env's own limit, else 108,000.
         reuse_envs: Keep each lane's env for its next episode. For envs that are costly to make.
@@ -51,16 +63,20 @@ def evaluate(
         workers: Processes to play on. None takes the cores that are worth their start-up.
         timeout: Seconds after which an episode is reported as hung.
         progress: Show a bar, if standard error is a terminal.
+        render: Show the episodes in a window, one at a time.
+        video: An `.mp4` or `.gif` file for the `video_episodes`.
+        video_episodes: Seeds, or "first", "worst", "median", "best" or "all".
+        record: An `.npz` file for every step's observation and action, as `verify` reads them.
 
     Raises:
         PolicyRunnerError: Ahead of the first step if the policy does not fit; later, with the episode's seed.
         KeyboardInterrupt: On Ctrl-C, with the finished episodes as its `result`.
     """
     seeds, runner = schedule(episodes, seed), Runner(workers, timeout, progress)
-    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers)
+    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
     job = Job.build(
         policy,
-        source,
+        source.rendering("human") if render else source,
         backend=backend,
         normalize=normalize,
         contract=contract,
@@ -70,4 +86,17 @@ def evaluate(
         reuse_envs=reuse_envs,
         info_keys=info_keys,
     )
-    return runner.run(job, seeds)
+    inputs = files_of(job.agent)
+    if isinstance(normalize, str | os.PathLike):
+        inputs.append(as_path(normalize))
+    film = Video(video, video_episodes, job.agent, source, seeds, inputs) if video else None
+    recorder = Recorder(record, source, inputs) if record else None
+    try:
+        result = runner.run(dataclasses.replace(job, observers=[recorder] if recorder else ()), seeds)
+    finally:
+        if recorder:  # the episodes that finished are worth having, whatever stopped the others
+            recorder.save()
+    if film:
+        shown = film.save(dict(zip(result.seeds.tolist(), result.returns.tolist(), strict=True)), max_steps)
+        result.notes.append(f"{video} shows seed{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}")
+    return result

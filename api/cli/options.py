@@ -18,6 +18,7 @@ Wrappers = Annotated[
     list[str] | None,
     Option("--wrapper", metavar="'MODULE:CLASS(K=V)'", help="Wrap the env; literals only. Repeatable."),
 ]
+Atari = Annotated[bool, Option("--atari", help="Standard Atari preprocessing: four grey 84×84 frames.")]
 
 Backend = Annotated[str, Option("--backend", help="auto, numpy, onnxruntime, native, or a plug-in's name.")]
 Normalize = Annotated[

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from policyrunner.envs.batches import Batch, Flags, Indices, Rows, snapshot, take
 from policyrunner.envs.errors import explain
+from policyrunner.envs.masks import updated
 
 
 class Outcome(NamedTuple):
@@ -98,7 +99,4 @@ class Lanes(ABC):
         self.rows = slice(None) if len(self.active) == self.width else self.active
 
     def _set_masks(self, rows: Rows, masks: Flags | None) -> None:
-        if masks is not None and self.masks is None:
-            self.masks = np.ones((self.width, masks.shape[-1]), bool)
-        if self.masks is not None:
-            self.masks[rows] = True if masks is None else masks
+        self.masks = updated(self.masks, self.width, rows, masks)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch, Indices, allocate, put
 from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
-from policyrunner.envs.lanes.vector import lane_info
+from policyrunner.envs.vectors import idle_actions, lane_info
 
 
 def is_pool(env: Any) -> bool:
@@ -55,11 +55,13 @@ class PoolLanes(Lanes):
                 obs, *outcome, info = pool.step(actions, active)
                 stepped = active
             else:  # a wrapper steps every env, so the vacant ones idle
-                filled = allocate(pool.single_action_space, len(stepped))
+                filled = idle_actions(pool.single_action_space, len(stepped), None)
                 put(filled, active, actions)
                 obs, *outcome, info = pool.step(filled)
                 outcome = [part[active] for part in outcome]
             self._take_in(stepped, obs, info)
+            if pool.render_mode == "human":  # gymnasium's envs draw at each step, but a pool must be asked
+                self.render(active[0])
         except Exception as error:
             raise LaneError.raised(active[0], "the pool's step", error) from error
         return Outcome(*outcome)

@@ -5,37 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch, Flags, allocate, put, same, take
 from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
-
-
-def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
-    """When a vector env resets a lane whose episode has ended."""
-    declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    return AutoresetMode(declared or AutoresetMode.NEXT_STEP)
-
-
-def seeds_each_lane(env: VectorEnv[Any, Any, Any]) -> bool:
-    """Whether a vector env is made of single envs, so that it heeds seed lists and reset masks."""
-    return isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
-
-
-def lane_info(info: Mapping[str, Any], lane: int) -> dict[str, Any]:
-    """One lane's entries in the info of a vector env."""
-    found = {}
-    for key, values in info.items():
-        is_flag = key.startswith("_") and key[1:] in info
-        if is_flag or (f"_{key}" in info and not info[f"_{key}"][lane]):
-            continue
-        if isinstance(values, Mapping):
-            found[key] = lane_info(values, lane)
-        else:
-            found[key] = values[lane] if isinstance(values, list | tuple) or np.ndim(values) else values
-    return found
+from policyrunner.envs.vectors import (
+    AnyVectorEnv,
+    autoreset_mode,
+    idle_actions,
+    lane_info,
+    resets_twice,
+    seeds_each_lane,
+)
 
 
 class VectorLanes(Lanes):
@@ -46,7 +28,7 @@ class VectorLanes(Lanes):
     played in waves: all lanes start together, and the next wave waits for the last of them.
     """
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], *, masked: bool, owned: bool) -> None:
+    def __init__(self, env: AnyVectorEnv, *, masked: bool, owned: bool) -> None:
         super().__init__(env.num_envs, allocate(env.single_observation_space, env.num_envs))
         self._env = env
         self._owned = owned
@@ -56,13 +38,7 @@ class VectorLanes(Lanes):
         self._read_masks = masks.vector_reader(env) if masked else None
         self._info: Mapping[str, Any] = {}
         self._ended: Flags = np.zeros(self.width, bool)  # at the last step, and not reset since
-        self._idle_actions = allocate(env.single_action_space, self.width)
-        put(self._idle_actions, slice(None), _any_member(env.single_action_space))
-        # Without shared memory, the workers of an AsyncVectorEnv do not drop a pending autoreset when they
-        # are reset, and would replace our seeded episode. Such a lane is left to take that step first.
-        self._resets_twice = self._mode == AutoresetMode.NEXT_STEP and not getattr(
-            env.unwrapped, "shared_memory", True
-        )
+        self._resets_twice = resets_twice(env)  # so a lane must take its autoreset before we seed it
         self._fresh = True
 
     def vacancies(self) -> list[int]:
@@ -121,7 +97,7 @@ class VectorLanes(Lanes):
     def _reset_lanes(self, chosen: Flags, seed: Any) -> None:
         options = None if chosen.all() else {"reset_mask": chosen.copy()}
         obs, info = self._env.reset(seed=seed, options=options)
-        if not self._seeded and not same(take(obs, ~chosen), take(self.obs, ~chosen)) and options is not None:
+        if not (self._seeded or chosen.all() or same(take(obs, ~chosen), take(self.obs, ~chosen))):
             raise LaneError(
                 self.active[0],
                 "the vector env neither resets its lanes itself nor heeds a reset_mask; "
@@ -150,18 +126,7 @@ class VectorLanes(Lanes):
         """Actions for all lanes: a legal one for each that idles."""
         if len(self.active) == self.width:
             return actions
-        filled, space = copy.deepcopy(self._idle_actions), self._env.single_action_space
-        if self.masks is not None and isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            branches = np.split(self.masks, np.cumsum(sizes)[:-1], axis=1)
-            first = np.stack([branch.argmax(axis=1) for branch in branches], axis=1)
-            filled[...] = first.reshape(filled.shape) + space.start
+        filled = idle_actions(self._env.single_action_space, self.width, self.masks)
         if actions is not None:
             put(filled, self.active, actions)
         return filled
-
-
-def _any_member(space: spaces.Space[Any]) -> Any:
-    space = copy.deepcopy(space)  # sampling advances a space's generator, which is the caller's
-    space.seed(0)
-    return space.sample()

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 from policyrunner.envs.episodes import Episode
-from policyrunner.envs.loop import check_count
+from policyrunner.envs.errors import check_count
 from policyrunner.evaluation.progress import progress_bar
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.result_rows import Rows
@@ -18,7 +18,6 @@ from policyrunner.tensors.errors import PolicyRunnerError, UsageError
 
 _PROBE_SECONDS = 0.2  # of playing, to learn how long the rest will take
 _WORKER_SECONDS = 2.0  # of work, for which a worker is worth starting
-_LAST_SEED = 2**63 - 1
 _CUT_SHORT = "interrupted short of {:,} episodes; the shorter ones finish first, so these are no fair sample"
 
 
@@ -28,17 +27,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, result: Result) -> None:
         super().__init__(f"after {len(result):,} episodes, which are in this exception's .result")
         self.result = result
-
-
-def schedule(episodes: int, seed: int) -> range:
-    """The seeds of an evaluation."""
-    check_count("episodes", episodes)
-    check_count("seed", seed, least=0)
-    if int(seed) + int(episodes) > _LAST_SEED:
-        raise UsageError(
-            f"{episodes} episodes from seed {seed} pass the last seed, {_LAST_SEED}; use smaller ones"
-        )
-    return range(int(seed), int(seed) + int(episodes))
 
 
 @dataclass(frozen=True)
@@ -62,6 +50,7 @@ class Runner:
     def run(self, job: Job, seeds: Sequence[int]) -> Result:
         """Play an episode for each seed. Ctrl-C raises `Interrupted`, with those that had finished."""
         provenance, rows, began = job.provenance(), Rows(), time.perf_counter()
+        doubts: list[str] = []  # of episodes that did not repeat; one says it all
         try:
             with (
                 progress_bar(len(seeds), self.progress) as advance,
@@ -69,19 +58,25 @@ class Runner:
             ):
                 for episode in episodes:
                     rows.add(episode)
+                    if episode.note and not doubts:
+                        doubts.append(episode.note)
                     advance()
         except KeyboardInterrupt:
-            notes = [*job.notes(), _CUT_SHORT.format(len(seeds))]
+            notes = [*job.notes(), *doubts, _CUT_SHORT.format(len(seeds))]
             raise Interrupted(
                 Result.from_rows(rows, provenance, notes, time.perf_counter() - began)
             ) from None
-        return Result.from_rows(rows, provenance, job.notes(), time.perf_counter() - began)
+        return Result.from_rows(rows, provenance, [*job.notes(), *doubts], time.perf_counter() - began)
 
     def _play(self, job: Job, seeds: Sequence[int]) -> Generator[Episode, None, None]:
         workers = self.workers
+        if job.observers or job.source.render_mode == "human":
+            if workers not in (None, 1) or self.timeout is not None:
+                raise UsageError("--record and --render play in this process; leave out workers and timeout")
+            workers = 1
         if workers is None:
             # Where returns depend on how episodes are shared out, the clock must not decide that.
-            shareable = job.source.portable and not job.notes() and job.source.render_mode != "human"
+            shareable = job.source.portable and not job.notes()
             workers = min(cores(), len(seeds)) if shareable else 1
             if workers > 1 and self.timeout is None:
                 seeds, seconds = yield from _probe(job, seeds)
