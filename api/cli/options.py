@@ -21,6 +21,10 @@ Wrappers = Annotated[
 Atari = Annotated[bool, Option("--atari", help="Standard Atari preprocessing: four grey 84×84 frames.")]
 
 Backend = Annotated[str, Option("--backend", help="auto, numpy, onnxruntime, native, or a plug-in's name.")]
+Backends = Annotated[
+    list[str] | None,
+    Option("--backend", metavar="NAME", help="A backend to run. Repeatable.", show_default="all installed"),
+]
 Normalize = Annotated[
     Path | None, Option("--normalize", metavar="FILE", help="Observation statistics: .npz, .json or .pkl.")
 ]
