@@ -94,7 +94,7 @@ class Action(Struct, kw_only=True, omit_defaults=True):
 
     For a discrete leaf (the space's `start` is added to each):
 
-    - as_is: an index per branch, of any type.
+    - as_is: an index per branch, of any type; `includes_start` says that the model has added `start` itself.
     - argmax: a score per choice, branch after branch; a MultiBinary then has two per entry. The mean over
       `quantile_axis` of the output is taken first, if that is set.
     - threshold: one score per entry of a MultiBinary, on above 0, or above 0.5 for probabilities.
@@ -109,6 +109,7 @@ class Action(Struct, kw_only=True, omit_defaults=True):
     decode: Decode | None = None
     scores: Scores | None = None
     quantile_axis: Index | None = None
+    includes_start: bool | None = None
     range: tuple[Number, Number] | None = None
     log_std: str | None = None
     log_std_offset: Index | None = None

@@ -34,9 +34,15 @@ def read_overrides(given: ContractLike) -> Contract:
     {'action.output': 'mu', 'action.decode': 'clip'}
     """
     contract = Contract()
-    for source in given if isinstance(given, list | tuple) else [given]:
+    for source in _sources(given):
         contract = contract.overridden(_read(source))
     return contract
+
+
+def contract_files(given: ContractLike) -> list[PathLike]:
+    """The files among a `contract=` argument."""
+    texts = [source for source in _sources(given) if isinstance(source, str | os.PathLike)]
+    return [source for source in texts if not (isinstance(source, str) and _is_setting(source))]
 
 
 def parse_contract(text: str, where: str) -> Contract:
@@ -47,6 +53,10 @@ def parse_contract(text: str, where: str) -> Contract:
         raise ContractError(
             f"{where}: this is not TOML ({error}); `policyrunner check --write-contract FILE` writes a start"
         ) from None
+
+
+def _sources(given: ContractLike) -> list[object]:
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _read(source: object) -> Contract:
@@ -120,9 +130,11 @@ def _part(contract: Contract, key: str, section: str, name: str) -> Part:
     if section in _SECTIONS and not name:
         return contract.mask if section == "mask" else contract.joints
     common = [f"action.{field}" for field in Action.__struct_fields__] + ["mask.use", "mask.key"]
-    hint = did_you_mean(key, [*common, "joints.model", "joints.env", *_SPACES])
+    close = did_you_mean(section, _SECTIONS + _SPACES)
+    if close.endswith("?") and section not in _SECTIONS:
+        raise ContractError(f"{key!r} is no setting, as there is no section {section!r}; {close}")
     raise ContractError(
-        f"{key!r} is no setting; {hint if hint.endswith('?') else did_you_mean(section, _SECTIONS + _SPACES)}"
+        f"{key!r} is no setting; {did_you_mean(key, [*common, 'joints.model', 'joints.env'])}"
     )
 
 
@@ -150,8 +162,9 @@ def _readings(value: Any) -> Iterator[Any]:
                 yield from _readings(tomllib.loads(f"value = {value}")["value"])
         yield value
         yield [item.strip() for item in value.strip("[]()").split(",") if item.strip()]
-        if fraction := re.fullmatch(r"(\d{1,9})\s*/\s*([1-9]\d{0,8})", value):
-            yield int(fraction[1]) / int(fraction[2])
+        with contextlib.suppress(ValueError, ZeroDivisionError):
+            above, _, below = value.partition("/")  # such as 1/255
+            yield float(above) / float(below or 1)
 
 
 def _describe(kind: Any) -> str:

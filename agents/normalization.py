@@ -28,7 +28,7 @@ class Moments:
     clip: float = math.inf
 
     def table(self) -> Array:
-        """Four rows shaped like the mean: mean, deviation, clip, and the leeway of entries that never varied."""
+        """Four arrays like the mean: mean, deviation, clip, and the leeway of entries that never varied."""
         deviation = np.sqrt(self.var + self.epsilon)
         still = self.var <= _STILL_VARIANCE * np.minimum(1 + self.mean**2, 100)
         leeway = np.where(still, _STILL_DEVIATIONS * np.sqrt(self.var + 1e-8), np.inf)
@@ -76,8 +76,8 @@ class Normalization:
         if not fitting:
             sizes = ", ".join(f"{_size(contract, fed)} for input {name!r}" for name, fed in open_to.items())
             return [
-                f"{self}: statistics of shape {self.moments[''].mean.shape} do not fit the observation, whose "
-                f"size is {sizes}; use the ones saved with this model, and the env and wrappers of training"
+                f"{self}: statistics of shape {self.moments[''].mean.shape} do not fit the observation, "
+                f"whose size is {sizes}; use this model's own, and the env and wrappers of training"
             ]
         if len(fitting) > 1 and not open_to[fitting[0]].normalize:
             settings = " or ".join(f"inputs.{name}.normalize=true" for name in fitting)

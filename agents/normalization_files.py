@@ -167,8 +167,8 @@ def _refuse(bad: Array, array: Array, name: str) -> None:
     if bad.any():
         index = tuple(np.argwhere(bad)[0].tolist())
         raise StatisticsError(
-            f"{name} is {array[index]} at index {', '.join(map(str, index)) or 0}; training may have diverged, "
-            "so use the statistics of an earlier checkpoint"
+            f"{name} is {array[index]} at index {', '.join(map(str, index)) or 0}; "
+            "training may have diverged, so use the statistics of an earlier checkpoint"
         )
 
 

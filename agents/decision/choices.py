@@ -1,0 +1,103 @@
+"""Choosing among scores under a mask, be that after the model or at an ArgMax inside it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.agents.decision.draft import Draft, shape, size
+from policyrunner.policies.graphs import attribute, constant, dtype_of, static_shape
+from policyrunner.policies.ops import kernel
+from policyrunner.tensors import Array
+
+_MOVES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Gather", "Concat")
+_MAX_MOVES = 32
+
+
+def masked(draft: Draft, scores: ir.Value, allowed: ir.Value) -> ir.Value:
+    """Scores whose maximum is an allowed one, even where all of those are -inf."""
+    scores = draft.floating(scores)
+    floor = draft.op("Max", scores, draft.numbers(np.finfo(dtype_of(scores)).min, scores))
+    return draft.op("Where", draft.reshape(allowed, shape(scores)), floor, draft.numbers(-np.inf, scores))
+
+
+def argmax(draft: Draft, scores: ir.Value, branches: Sequence[int]) -> ir.Value:
+    """The index of the best score of each branch."""
+    if len(set(branches)) == 1:
+        groups = [np.arange(sum(branches)).reshape(len(branches), -1)]
+    else:
+        groups = np.split(np.arange(sum(branches))[None], np.cumsum(branches)[:-1], axis=1)
+    best = [draft.op("ArgMax", draft.take(scores, group), axis=1, keepdims=0) for group in groups]
+    return draft.join(best, np.int64)
+
+
+def logits_behind(scores: ir.Value, axis: int) -> ir.Value:
+    """Scores in the same order along an axis, from ahead of any softmax.
+
+    Where a forbidden choice takes all the probability, the allowed ones round to zero and lose their order.
+    """
+    rank = len(shape(scores))
+    while node := scores.producer():
+        same_axis = attribute(node, "axis", -1) % max(rank, 1) == axis % max(rank, 1)
+        keeps_order = node.op_type == "Identity" or (node.op_type in ("Softmax", "LogSoftmax") and same_axis)
+        if node.op_type == "Sub" and (shift := node.inputs[1]) is not None:  # such as a log-sum-exp
+            keeps_order = len(shape(shift)) == rank > 0 and shape(shift)[axis] == 1
+        if not keeps_order or (source := node.inputs[0]) is None or shape(source) != shape(scores):
+            break
+        scores = source
+    return scores
+
+
+class Choosers:
+    """Finds the ArgMax nodes whose results an output holds, by following labels through the nodes between."""
+
+    def __init__(self, output: ir.Value, offset: int, branches: Sequence[int]) -> None:
+        self._branches = np.array(branches)
+        self._found: dict[ir.Node, Array] = {}  # the labels of each one's results
+        self._known: dict[ir.Value, Array] = {}
+        labels = self._labels(output, 0).ravel()[offset : offset + len(branches)]
+        self._branch_of = {label: branch for branch, label in enumerate(labels.tolist()) if label >= 0}
+        self._places = {node: found for node in self._found if (found := self._places_of(node)) is not None}
+        covered = sum(self._found[node].size for node in self._places)
+        self.complete = covered == len(branches)  # then every index is in range, and can be masked
+
+    def enforce(self, draft: Draft, allowed: ir.Value) -> None:
+        """Make each of them choose among what `allowed`, which is flat, allows."""
+        for node, places in self._places.items():
+            assert node.inputs[0] is not None
+            scores = logits_behind(node.inputs[0], attribute(node, "axis", 0))
+            node.replace_input_with(0, masked(draft, scores, draft.take(allowed, places)))
+
+    def _labels(self, value: ir.Value, depth: int) -> Array:
+        if value not in self._known:
+            self._known[value] = self._follow(value, depth)
+        return self._known[value]
+
+    def _follow(self, value: ir.Value, depth: int) -> Array:
+        unlabelled, node = np.full(shape(value), -1), value.producer()
+        if node is None or depth > _MAX_MOVES or any(v and static_shape(v) is None for v in node.inputs):
+            return unlabelled
+        if node.op_type == "ArgMax":
+            first = sum(labels.size for labels in self._found.values())
+            self._found[node] = np.arange(first, first + size(value)).reshape(shape(value))
+            return self._found[node]
+        moved = len(node.inputs) if node.op_type == "Concat" else 1
+        settings = [constant(setting) for setting in node.inputs[moved:]]
+        if node.op_type not in ("Cast", *_MOVES) or any(setting is None for setting in settings):
+            return unlabelled
+        sources = [self._labels(source, depth + 1) for source in node.inputs[:moved] if source]
+        return sources[0] if node.op_type == "Cast" else np.asarray(kernel(node)(*sources, *settings))
+
+    def _places_of(self, node: ir.Node) -> Array | None:
+        """For each score that the node compares, its place in the mask; None if it makes other choices."""
+        assert node.inputs[0] is not None
+        labels, sizes = self._found[node].ravel().tolist(), shape(node.inputs[0])
+        axis = attribute(node, "axis", 0) % len(sizes)
+        if not all(label in self._branch_of for label in labels):
+            return None
+        owners = [self._branch_of[label] for label in labels]
+        if (self._branches[owners] != sizes[axis]).any():
+            return None
+        firsts = (np.cumsum(self._branches) - self._branches)[owners]
+        places = firsts.reshape(*sizes[:axis], *sizes[axis + 1 :], 1) + np.arange(sizes[axis])
+        return np.moveaxis(places, -1, axis)
