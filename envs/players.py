@@ -55,13 +55,15 @@ def describe(player: Player) -> dict[str, Any]:
             "deterministic": all(each["deterministic"] for each in agents.values()),
             "agents": agents,
         }
+    statistics = player.normalization.path if player.normalization else None
     return {
         "model": player.policy.name,
-        "model_path": player.policy.path and str(player.policy.path),
+        "model_path": player.policy.path and str(player.policy.path.absolute()),
         "model_sha256": player.policy.sha256,
         "fingerprint": player.fingerprint,
         "contract": player.contract.to_dict(),
         "normalized": player.normalization is not None,
+        "normalize_path": statistics and str(statistics.absolute()),
         "deterministic": player.deterministic,
         "backend": player.backend,
     }

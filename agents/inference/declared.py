@@ -15,7 +15,7 @@ from policyrunner.policies.policy import Policy
 from policyrunner.tensors.errors import did_you_mean
 
 SPACES = ("observation_space", "action_space")
-_BY_FILE, _BY_USER = "the file's metadata says so", "it was set"
+_BY_FILE, BY_USER = "the file's metadata says so", "it was set"
 
 
 def from_metadata(policy: Policy) -> Contract:
@@ -54,7 +54,7 @@ def combine(by_file: Contract, by_user: Contract) -> Contract:
     contract = kept.overridden(by_user)
     contract.reasons = {
         **dict.fromkeys(kept.settings(), Reason("known", _BY_FILE)),
-        **dict.fromkeys(by_user.settings(), Reason("known", _BY_USER)),
+        **dict.fromkeys(by_user.settings(), Reason("known", BY_USER)),
     }
     return contract
 

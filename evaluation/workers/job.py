@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from policyrunner import __version__
-from policyrunner.envs.errors import check_count
+from policyrunner.envs.loop import check_stepping
 from policyrunner.envs.players import Policies, describe, player_for
 from policyrunner.envs.rollout import Episode, Step, play
 from policyrunner.envs.source import EnvSource
@@ -46,9 +46,7 @@ class Job:
     observers: Sequence[Callable[[Step], object]] = ()  # called in the process that plays
 
     def __post_init__(self) -> None:
-        for name, value in (("lanes", self.lanes), ("max_steps", self.max_steps)):
-            if value is not None:
-                check_count(name, value)
+        check_stepping(self.lanes, self.max_steps)
         keys = self.info_keys
         if not isinstance(keys, list | tuple) or not all(isinstance(key, str) for key in keys):
             raise UsageError(f"info_keys is {keys!r}; expected a list of names, such as ['x_position']")
@@ -95,9 +93,10 @@ class Job:
             **describe(self.agent),
             "env": self.source.name,
             "env_settings": self.source.describe(),
+            "env_ready_made": not self.source.owned,  # then its settings may not say all
             "max_steps": self.max_steps,
             "reuse_envs": self.reuse_envs,
-            "versions": _versions(),
+            "versions": versions(),
         }
 
     def notes(self) -> list[str]:
@@ -106,7 +105,8 @@ class Job:
         return [*self.source.notes, *([reused] if self.reuse_envs else [])]
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """The installed releases of the packages that can change a return."""
     found = {"policyrunner": __version__, "python": platform.python_version()}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

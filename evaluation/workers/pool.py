@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import cloudpickle
 
@@ -18,17 +18,22 @@ from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, 
 
 if TYPE_CHECKING:
     from policyrunner.envs.rollout import Episode
-    from policyrunner.evaluation.workers.job import Job
 
 _LARGEST_TASK = 1024  # bounds what a slow worker can hold up
 _SMALLEST_TASK = 4  # under this, too few lanes share each decision
+
+
+class Playable(Protocol):
+    """What a worker can play: a `Job`, or something that makes one where it lands."""
+
+    def play(self, seeds: Sequence[int]) -> "Iterator[Episode]": ...
 
 
 @dataclass(frozen=True, eq=False)
 class Task:
     """Some episodes of a job, for one worker."""
 
-    job: "Job"
+    job: Playable
     seeds: Sequence[int]
 
 
@@ -92,7 +97,7 @@ class _Pool:
         self.tasks, self.size, self.timeout = tasks, size, timeout
         self.workers: dict[Process, _Work | None] = {}
         self.waiting: deque[_Work] = deque()
-        self.last: tuple[Job, bytes] | None = None  # consecutive tasks mostly share their job
+        self.last: tuple[Playable, bytes] | None = None  # consecutive tasks mostly share their job
         self.warned: set[str] = set()
 
     def run(self) -> Iterator[Outcome]:
