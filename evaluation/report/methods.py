@@ -1,0 +1,161 @@
+"""What the report says about methods: over their training steps, over their runs, and across envs.
+
+A run's score is that of its last checkpoint. Its best one would be an overestimate.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from policyrunner.evaluation import statistics
+from policyrunner.evaluation.report.boards import Board, Row
+from policyrunner.evaluation.report.charts import COLOURS, Chart, Series, bounds_of
+from policyrunner.evaluation.statistics import Aggregate
+from policyrunner.evaluation.statistics.intervals import Floats
+
+_POINTS = 121  # of a line that is worked out and not measured
+_PROFILED_ROWS = 5
+_Runs = dict[str | None, list[Row]]  # each run's checkpoints, by rising step
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method's score over its runs."""
+
+    name: str
+    runs: int
+    score: Aggregate
+
+
+@dataclass(frozen=True)
+class Overall:
+    """The methods that played every env, on normalised scores, best first.
+
+    `means` and `beaten` are in the order of `methods`; `beaten` is the chance that the first beats each.
+    """
+
+    methods: list[Method]
+    means: list[Aggregate]
+    beaten: list[Aggregate]
+    profile: Chart
+    ranges: list[tuple[str, tuple[float, float], bool]]  # by env: what is 0 and 1, and if the plan says so
+
+
+def _by_method(board: Board) -> dict[str, _Runs]:
+    """The board's methods, best first."""
+    found: dict[str, _Runs] = {}
+    for row in sorted(board.rows, key=lambda row: row.entry.step or 0):
+        name = f"{row.entry.method} ({row.entry.options})" if row.entry.options else row.entry.method
+        found.setdefault(name, {}).setdefault(row.entry.run, []).append(row)
+    return dict(sorted(found.items(), key=lambda item: -_finals(item[1]).mean()))
+
+
+def _finals(runs: _Runs) -> Floats:
+    return np.array([rows[-1].mean for rows in runs.values()])
+
+
+def over_runs(board: Board) -> list[Method]:
+    """Each method's mean return, if any has several runs."""
+    finals = {name: _finals(runs) for name, runs in _by_method(board).items()}
+    if all(scores.size == 1 for scores in finals.values()):
+        return []
+    return [
+        Method(name, runs.size, Aggregate(statistics.estimate(runs), statistics.interval(runs, unit="runs")))
+        for name, runs in finals.items()
+    ]
+
+
+def learning_curves(board: Board) -> Chart | None:
+    """Return against training step, for the best methods whose paths give steps."""
+    stepped = {
+        name: runs
+        for name, runs in _by_method(board).items()
+        if all(row.entry.step is not None for rows in runs.values() for row in rows)
+    }
+    series = [_curve(name, runs) for name, runs in list(stepped.items())[:COLOURS]]
+    return Chart.of(series) if series else None
+
+
+def _curve(name: str, runs: _Runs) -> Series:
+    lines = [
+        (np.array([row.entry.step for row in rows], np.float64), np.array([row.mean for row in rows]))
+        for rows in runs.values()
+    ]
+    if len(lines) == 1:
+        (rows,) = runs.values()
+        return Series(f"{name}, over episodes", *lines[0], bounds_of([row.interval for row in rows]))
+    # Runs need not save at the same steps, so they are interpolated, but never past their own ends.
+    steps = np.unique(np.concatenate([x for x, _ in lines]))
+    steps = steps[(steps >= max(x[0] for x, _ in lines)) & (steps <= min(x[-1] for x, _ in lines))]
+    if not steps.size:
+        return Series(f"{name}, {len(lines)} runs with no steps in common", *lines[0], None, lines[1:])
+    steps = steps[np.unique(np.linspace(0, steps.size - 1, _POINTS).round().astype(np.intp))]
+    scores = np.array([np.interp(steps, x, y) for x, y in lines])
+    bounds = bounds_of([statistics.interval(column, unit="runs") for column in scores.T])
+    return Series(f"{name}, over {len(lines)} runs", steps, scores.mean(0), bounds, lines)
+
+
+def episode_profiles(board: Board) -> Chart:
+    """For the best rows, the share of episodes that reach each return."""
+    rows = board.rows[:_PROFILED_ROWS]
+    levels = _levels([row.returns for row in rows])
+    series = [
+        Series(row.entry.label, levels, 1 - np.searchsorted(np.sort(row.returns), levels) / row.episodes)
+        for row in rows
+    ]
+    return Chart.of(series, (0, 1))
+
+
+def _levels(samples: Sequence[Floats]) -> Floats:
+    """Thresholds from just under all the values to just over them."""
+    low, high = min(map(np.min, samples)), max(map(np.max, samples))
+    margin = (high - low) * 0.02 or max(abs(high) * 0.02, 0.5)
+    return np.linspace(low - margin, high + margin, _POINTS)
+
+
+def overall(boards: Sequence[Board]) -> Overall | None:
+    """Compare methods across envs. There is nothing to say of one env with one run of each."""
+    by_env = [_by_method(board) for board in boards]
+    names = [name for name in (by_env[0] if by_env else ()) if all(name in found for found in by_env)]
+    if not names or not (len(boards) > 1 or over_runs(boards[0])):
+        return None
+    ranges = [_score_range(board) for board in boards]
+    scores = {
+        name: statistics.normalize_scores(
+            dict(enumerate(_finals(found[name]) for found in by_env)),
+            dict(enumerate(span for _, span, _ in ranges)),
+        )
+        for name in names
+    }
+    ranking = [
+        Method(name, min(map(len, runs.values())), statistics.aggregate(runs))
+        for name, runs in scores.items()
+    ]
+    ranking.sort(key=lambda method: -method.score.estimate)
+    ordered = {method.name: scores[method.name] for method in ranking}
+    leader = ordered[ranking[0].name]
+    return Overall(
+        ranking,
+        [statistics.aggregate(runs, "mean") for runs in ordered.values()],
+        [statistics.probability_of_improvement(leader, runs) for runs in ordered.values()],
+        _run_profiles(dict(list(ordered.items())[:COLOURS])),
+        ranges,
+    )
+
+
+def _score_range(board: Board) -> tuple[str, tuple[float, float], bool]:
+    if stated := next((row.entry.score_range for row in board.rows if row.entry.score_range), None):
+        return board.name, stated, True
+    low, high = board.rows[-1].mean, board.rows[0].mean
+    return board.name, (low, high) if low < high else (high - max(abs(high), 1), high), False
+
+
+def _run_profiles(scores: dict[str, dict[int, Floats]]) -> Chart:
+    levels = _levels([runs for envs in scores.values() for runs in envs.values()])
+    series = []
+    for name, envs in scores.items():
+        shares = statistics.performance_profile(envs, levels)
+        line = np.array([share.estimate for share in shares])
+        series.append(Series(name, levels, line, bounds_of([share.interval for share in shares])))
+    return Chart.of(series, (0, 1))

@@ -1,0 +1,160 @@
+"""From a plan to its trials: every model in every env under every set of options."""
+
+import contextlib
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from policyrunner.agents.contract_settings import read_overrides
+from policyrunner.agents.normalization_files import read_normalization
+from policyrunner.evaluation.sweeps import patterns
+from policyrunner.evaluation.sweeps.patterns import Match
+from policyrunner.evaluation.sweeps.plan import Models, Plan, PlanError
+from policyrunner.evaluation.sweeps.store import Entry
+from policyrunner.evaluation.sweeps.trials import Arena, Trial
+from policyrunner.policies.backends.registry import choose
+from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError, did_you_mean
+
+
+def cross(plan: Plan, file: Path, name: str) -> list[Trial]:
+    """The trials of the plan in `file`, which their entries call `name`.
+
+    Every env is made and every shared file is read, and all faults are raised together. What is wrong with
+    a single checkpoint is no fault of the plan, and is left for later.
+    """
+    crossing = _Crossing(plan, file.absolute().parent, name)
+    crossing.make_envs()
+    for backend in plan.options.backend:
+        with crossing.at("options.backend"):
+            choose(backend)
+    trials = [
+        trial for i, models in enumerate(plan.models) for trial in crossing.trials(models, f"models[{i}]")
+    ]
+    crossing.tell_apart([trial.entry for trial in trials])
+    if crossing.problems:
+        raise PlanError(file, crossing.problems)
+    return trials
+
+
+class _Crossing:
+    def __init__(self, plan: Plan, folder: Path, name: str) -> None:
+        self.plan, self.folder, self.name = plan, folder, name
+        self.labels = [env.label for env in plan.envs]
+        self.arenas: dict[str, Arena] = {}
+        self.problems: list[str] = []
+
+    @contextlib.contextmanager
+    def at(self, place: str) -> Iterator[None]:
+        """Note an error as a problem at this place of the plan, and go on."""
+        try:
+            yield
+        except PolicyRunnerError as error:
+            self.problems.append(f"{place}: {error}")
+
+    def make_envs(self) -> None:
+        for i, env in enumerate(self.plan.envs):
+            with self.at(f"envs[{i}]"):
+                if self.labels.index(env.label) < i:
+                    raise UsageError(f"another env is called {env.label!r} too; give each its own `name`")
+                self.arenas[env.label] = Arena.of(env)
+            if env.score_range and not -math.inf < env.score_range[0] < env.score_range[1] < math.inf:
+                self.problems.append(f"envs[{i}].score_range: give a low and then a higher finite return")
+
+    def trials(self, models: Models, place: str) -> Iterator[Trial]:
+        before = len(self.problems)
+        matches: list[Match] = []
+        with self.at(f"{place}.path"):
+            if not (matches := patterns.find(patterns.portable(models.path), self.folder)):
+                raise UsageError(f"no file matches {models.path!r}; paths start at {self.folder}")
+        self._check_settings(models, place)
+        if len(self.problems) > before:
+            return
+        pairs = [(match, label) for match in matches for label in self._envs_of(models, match)]
+        if left_out := len(matches) - len({match.name for match, _ in pairs}):
+            message = f"{left_out:,} of the files name, through `envs`, no env of the plan"
+            if pairs:
+                warnings.warn(f"{place}: {message}, and are left out", PolicyRunnerWarning, stacklevel=2)
+            else:
+                self.problems.append(f"{place}: all {message}; its envs are {', '.join(self.labels)}")
+        options = [
+            dict.fromkeys(values) for values in (self.plan.options.backend, self.plan.options.deterministic)
+        ]
+        for (match, label), backend, deterministic in itertools.product(pairs, *options):
+            if label in self.arenas:
+                yield self._trial(models, match, self.arenas[label], backend, deterministic)
+
+    def tell_apart(self, entries: list[Entry]) -> None:
+        """Refuse entries that no report could tell apart. A file in several methods takes their names."""
+        places: dict[tuple[object, ...], Entry] = {}
+        for entry in entries:
+            other = places.setdefault((entry.method, entry.run, entry.step, entry.env, entry.options), entry)
+            if other is not entry:
+                self.problems.append(
+                    f"models: {other.model} and {entry.model} are the same method, run and step; "
+                    "read {run} or {step} from the path, or give each its own `method`"
+                )
+                return
+        uses = Counter((entry.model, entry.env, entry.options) for entry in entries)
+        for entry in entries:
+            if uses[entry.model, entry.env, entry.options] > 1:
+                entry.model = f"{entry.model} [{entry.method}]"
+
+    def _check_settings(self, models: Models, place: str) -> None:
+        with self.at(f"{place}.method"):
+            patterns.check_fields(models.method or "", models.path)
+        for key, path, read in (
+            ("normalize", models.normalize, read_normalization),
+            ("contract", models.contract, read_overrides),
+        ):
+            with self.at(f"{place}.{key}"):
+                patterns.check_fields(patterns.portable(path or ""), models.path)
+                if path and not patterns.fields_of(path):
+                    read(patterns.locate(patterns.portable(path), self.folder))
+        for setting in models.set:
+            with self.at(f"{place}.set"):
+                read_overrides(_setting(setting))
+        for label in models.envs or ():
+            with self.at(f"{place}.envs"):
+                patterns.check_fields(label, models.path)
+                if not patterns.fields_of(label) and label not in self.labels:
+                    raise UsageError(f"the plan has no env {label!r}; {did_you_mean(label, self.labels)}")
+
+    def _envs_of(self, models: Models, match: Match) -> list[str]:
+        wanted = {patterns.fill(label, match.fields) for label in models.envs or ()}
+        return [label for label in dict.fromkeys(self.labels) if label in wanted or not models.envs]
+
+    def _trial(self, models: Models, match: Match, arena: Arena, backend: str, deterministic: bool) -> Trial:
+        def beside(path: str | None) -> Path | None:
+            return (
+                patterns.locate(patterns.fill(patterns.portable(path), match.fields), self.folder)
+                if path
+                else None
+            )
+
+        episodes = arena.env.episodes or self.plan.episodes
+        unusual = [*([backend] if backend != "auto" else []), *([] if deterministic else ["stochastic"])]
+        entry = Entry(
+            plan=self.name,
+            model=match.name,
+            env=arena.env.label,
+            options=", ".join(unusual),
+            method=patterns.fill(models.method, match.fields) if models.method else match.family,
+            run=match.fields.get("run"),
+            step=int(match.fields["step"]) if "step" in match.fields else None,
+            seed=self.plan.seed,
+            episodes=episodes,
+            rescore=episodes if self.plan.rescore is None else self.plan.rescore,
+            score_range=arena.env.score_range,
+        )
+        contract = [beside(models.contract), *map(_setting, models.set)]
+        return Trial(entry, arena, match.path, beside(models.normalize), contract, backend, deterministic)
+
+
+def _setting(text: str) -> dict[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise UsageError(f"{text!r} has no value; write it as KEY=VALUE, such as action.decode=clip")
+    return {key.strip(): value.strip()}

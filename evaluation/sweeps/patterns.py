@@ -1,0 +1,108 @@
+"""Paths in a plan: globs whose `{fields}` are read from each match, and filled into other settings."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from policyrunner.policies.files import as_path
+from policyrunner.tensors.errors import UsageError, did_you_mean
+
+_FIELD = re.compile(r"\{([A-Za-z_]\w*)\}", re.ASCII)
+_TOKEN = re.compile(r"\{[A-Za-z_]\w*\}|(?<![^/])\*\*/|\*+|\[!?[^]/!{][^]/{]*\]|.", re.DOTALL | re.ASCII)
+_BUILT_IN = ("dir", "stem")
+_MOST_WILDCARDS = 12  # matching backtracks, so its time grows with a power of their number
+
+
+class Match(NamedTuple):
+    """A file, and what its path says."""
+
+    path: Path
+    name: str  # the path as the plan would write it
+    family: str  # the same, with `{run}` and `{step}` left open
+    fields: dict[str, str]  # the pattern's own, `dir` (the file's folder) and `stem` (its bare name)
+
+
+def portable(path: str) -> str:
+    """A path as written in a plan, with forward slashes."""
+    if control := re.search(r"[\x00-\x1f]", path):
+        raise UsageError(
+            f"{path!r} holds the control character {control[0]!r}; in double quotes a backslash starts an "
+            "escape, so write Windows paths in 'single quotes' or with forward slashes"
+        )
+    return path.replace("\\", "/")
+
+
+def locate(path: str, folder: Path) -> Path:
+    """Where a path with forward slashes leads from the plan's folder."""
+    return Path(os.path.abspath(folder / as_path(path)))
+
+
+def fields_of(template: str) -> list[str]:
+    """The fields that a pattern or a setting names."""
+    return _FIELD.findall(template)
+
+
+def check_fields(template: str, pattern: str) -> None:
+    """Refuse a setting that names a field which the pattern does not give."""
+    known = dict.fromkeys([*fields_of(pattern), *_BUILT_IN])
+    for field in fields_of(template):
+        if field not in known:
+            raise UsageError(f"the path {pattern!r} has no field {{{field}}}; {did_you_mean(field, known)}")
+
+
+def fill(template: str, fields: Mapping[str, str]) -> str:
+    """A setting with its fields filled in."""
+    return _FIELD.sub(lambda found: fields[found[1]], template)
+
+
+def find(pattern: str, folder: Path) -> list[Match]:
+    """The files that fit a pattern, in natural order (`9` before `10`)."""
+    if taken := set(_BUILT_IN).intersection(fields_of(pattern)):
+        raise UsageError(f"{{{min(taken)}}} is filled in for every file; call this field something else")
+    if os.path.isfile(literal := locate(pattern, folder)):
+        return [Match(literal, pattern, pattern, _built_in(literal))]
+    pattern = as_path(pattern).as_posix()
+    expression, names = _expression(pattern), fields_of(pattern)
+    paths = glob.glob(_FIELD.sub("?*", pattern), root_dir=folder, recursive=True)
+    found = [expression.fullmatch(path.replace(os.sep, "/")) for path in sorted(set(paths), key=_natural)]
+    matches = [_match(fit, names, folder) for fit in found if fit]
+    return [match for match in matches if not os.path.isdir(match.path)]
+
+
+def _match(fit: re.Match[str], names: list[str], folder: Path) -> Match:
+    path, family = Path(os.path.abspath(folder / fit[0])), fit[0]
+    for group, name in reversed(list(enumerate(names, 1))):
+        if name in ("run", "step"):
+            family = f"{family[: fit.start(group)]}{{{name}}}{family[fit.end(group) :]}"
+    return Match(path, fit[0], family, fit.groupdict() | _built_in(path))
+
+
+def _built_in(path: Path) -> dict[str, str]:
+    return {"dir": path.parent.as_posix(), "stem": path.stem}
+
+
+def _natural(path: str) -> list[str]:
+    return [*(part.zfill(30) if part.isdigit() else part for part in re.split(r"(\d+)", path)), path]
+
+
+def _expression(pattern: str) -> re.Pattern[str]:
+    """The regular expression that reads fields from the paths which the glob has found: a group for each."""
+    if len(re.findall(r"\*+|\{", pattern)) > _MOST_WILDCARDS:
+        raise UsageError(f"{pattern!r} has over {_MOST_WILDCARDS} wildcards and fields; use fewer")
+    parts: list[str] = []
+    for token in _TOKEN.findall(pattern):
+        if field := _FIELD.fullmatch(token):
+            # A step is a whole number: a wildcard beside it must not take some of its digits.
+            body = "(?<![0-9])[0-9]{1,18}(?![0-9])" if field[1] == "step" else "[^/]+"
+            group = f"(?P<{field[1]}>{body})"
+            parts.append(f"((?P={field[1]}))" if group in parts else group)
+        elif token == "**/":
+            parts.append("(?:.*/)?")
+        elif token.startswith("*"):
+            parts.append("[^/]*?" if token == "*" else ".*?")
+        else:
+            parts.append("[^/]" if token == "?" or len(token) > 1 else re.escape(token))
+    return re.compile("".join(parts), re.DOTALL | (re.IGNORECASE if os.name == "nt" else 0))

@@ -1,0 +1,167 @@
+"""What a sweep has found: each entry's score, and each env's winner."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from policyrunner.evaluation import statistics
+from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.statistics import Interval
+from policyrunner.evaluation.statistics.intervals import figure
+from policyrunner.evaluation.sweeps.store import Entry, Store
+from policyrunner.tensors.errors import UsageError, did_you_mean
+
+_LINES_PER_ENV = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    """The mean return of an entry over the stored episodes among some seeds."""
+
+    entry: Entry
+    seeds: range
+    played: int
+    mean: float | None
+    interval: Interval | None
+
+    @property
+    def complete(self) -> bool:
+        """Whether every seed has its episode."""
+        return self.played == len(self.seeds)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The score and its labels as plain data."""
+        labels = ("model", "env", "options", "method", "run", "step", "fingerprint", "failure", "notes")
+        return {
+            **{name: getattr(self.entry, name) for name in labels},
+            "seed": self.seeds.start,
+            "episodes": self.played,
+            "mean": self.mean,
+            "interval": self.interval and self.interval.to_dict(),
+        }
+
+    def __str__(self) -> str:
+        if self.mean is None:
+            return "no episodes"
+        return f"mean {figure(self.mean)}, interval {self.interval or 'unknown'}"
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The best of an env's candidates. Luck helped to choose it, so `fresh` is the score to quote."""
+
+    selection: Score
+    fresh: Score | None
+    candidates: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """The winner as plain data."""
+        return {
+            "env": self.selection.entry.env,
+            "model": self.selection.entry.model,
+            "candidates": self.candidates,
+            "selection": self.selection.to_dict(),
+            "fresh": self.fresh and self.fresh.to_dict(),
+        }
+
+
+def score(store: Store, entry: Entry, seeds: range) -> Score:
+    """Read an entry's score from the database."""
+    returns = store.returns(entry.fingerprint, seeds)
+    if not returns.size:
+        return Score(entry, seeds, 0, None, None)
+    return Score(entry, seeds, returns.size, statistics.estimate(returns), statistics.interval(returns))
+
+
+def ranked(scores: Iterable[Score]) -> dict[str, list[Score]]:
+    """The complete scores of one plan by env, best first. Equals stay in the plan's order."""
+    by_env: dict[str, list[Score]] = {}
+    for found in scores:
+        if found.complete:
+            by_env.setdefault(found.entry.env, []).append(found)
+    return {env: sorted(field, key=lambda found: -(found.mean or 0.0)) for env, field in by_env.items()}
+
+
+def winners(store: Store, scores: Iterable[Score]) -> list[Winner]:
+    """The winner of each env in which one plan has several candidates."""
+    found = []
+    for best, *others in ranked(scores).values():
+        if others:
+            fresh = score(store, best.entry, best.entry.fresh_seeds)
+            found.append(Winner(best, fresh if fresh.played and fresh.complete else None, 1 + len(others)))
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class Standings:
+    """What `sweep` returns. The episodes stay in the database until `result` asks for them.
+
+    Attributes:
+        scores: One for each model, env and set of options, in the plan's order.
+        winners: One for each env with several candidates.
+        played: How many episodes this call played; the others were stored already.
+    """
+
+    database: Path
+    scores: list[Score]
+    winners: list[Winner]
+    played: int
+
+    @property
+    def failures(self) -> list[Entry]:
+        """The entries that could not be played to the end. Each says why in `failure`."""
+        return [found.entry for found in self.scores if found.entry.failure]
+
+    def result(self, model: str, env: str | None = None, options: str | None = None) -> Result:
+        """The episodes of one entry. `env` and `options` are needed only to tell entries apart."""
+        entries = [found.entry for found in self.scores]
+        for name, wanted in (("model", model), ("env", env), ("options", options)):
+            choices = dict.fromkeys(getattr(entry, name) for entry in entries)
+            if wanted is None and len(choices) == 1:
+                continue
+            if wanted not in choices:
+                raise UsageError(
+                    f"{name}={wanted!r} picks no one entry; {did_you_mean(str(wanted), choices)}"
+                )
+            entries = [entry for entry in entries if getattr(entry, name) == wanted]
+        with Store(self.database) as store:
+            return store.result(entries[0], entries[0].seeds)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The standings as plain data."""
+        return {
+            "database": str(self.database),
+            "played": self.played,
+            "failed": len(self.failures),
+            "scores": [found.to_dict() for found in self.scores],
+            "winners": [winner.to_dict() for winner in self.winners],
+        }
+
+    def __repr__(self) -> str:
+        return f"<Standings of {len(self.scores):,} entries, {len(self.failures):,} failed>"
+
+    def __str__(self) -> str:
+        lines = []
+        by_env = {winner.selection.entry.env: winner for winner in self.winners}
+        for env, field in ranked(self.scores).items():
+            lines += [env, *_table(field), *(_verdict(by_env[env]) if env in by_env else []), ""]
+        lines += [f"failed: {entry.label} in {entry.env}: {entry.failure}" for entry in self.failures]
+        return "\n".join([*lines, f"played {self.played:,} new episodes; all are in {self.database}"])
+
+
+def _table(field: list[Score]) -> Iterator[str]:
+    shown = field[:_LINES_PER_ENV]
+    width = max(len(found.entry.label) for found in shown)
+    for rank, found in enumerate(shown, 1):
+        yield f"{rank:>4}  {found.entry.label:<{width}}  {found}"
+    if hidden := len(field) - len(shown):
+        yield f"      and {hidden:,} more, which --json and `policyrunner report` list"
+
+
+def _verdict(winner: Winner) -> Iterator[str]:
+    yield f"  winner of {winner.candidates:,}: {winner.selection.entry.label}"
+    if fresh := winner.fresh:
+        yield f"  on {fresh.played:,} fresh seeds: {fresh}"
+    else:
+        yield "  not scored on fresh seeds, so its mean is likely too high"

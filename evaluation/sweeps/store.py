@@ -1,0 +1,264 @@
+"""The SQLite database of a sweep.
+
+An episode's key is its seed and a fingerprint of all else that decides it. So it is stored once, whoever
+plays it how often, and nothing that has changed can be taken for done. Names are only labels on top.
+"""
+
+import contextlib
+import json
+import os
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from policyrunner.envs.episodes import Episode
+from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.result_rows import plain
+from policyrunner.evaluation.statistics.intervals import Floats
+from policyrunner.policies.files import check_version
+from policyrunner.tensors.errors import FileError
+
+VERSION = 1
+APPLICATION_ID = int.from_bytes(b"PRsw")
+PATIENCE = 60.0  # seconds to wait for another writer
+
+_JSON_COLUMNS = ("score_range", "notes", "provenance")
+_IN_RANGE = "FROM episodes WHERE fingerprint = ? AND seed >= ? AND seed < ?"
+_REMEDIES = {
+    sqlite3.SQLITE_NOTADB: "give a database that `policyrunner sweep` wrote, or a new name",
+    sqlite3.SQLITE_CORRUPT: "restore it from a copy, or sweep into a new one",
+    sqlite3.SQLITE_BUSY: "another program keeps it locked; close that and run again",
+    sqlite3.SQLITE_FULL: "every stored episode is safe; free some space and run again to resume",
+    sqlite3.SQLITE_IOERR: "every stored episode is safe; see if the disk is full, and run again to resume",
+}
+
+
+class Entry(msgspec.Struct, kw_only=True):
+    """One model in one env under one set of options. See `schema.sql` for the fields."""
+
+    plan: str
+    model: str
+    env: str
+    options: str = ""
+    method: str
+    run: str | None = None
+    step: int | None = None
+    seed: int
+    episodes: int
+    rescore: int = 0
+    fingerprint: str | None = None
+    failure: str | None = None
+    score_range: tuple[float, float] | None = None
+    notes: list[str] = []
+    provenance: dict[str, Any] = {}
+
+    @property
+    def label(self) -> str:
+        """The model, with its options if it has any."""
+        return f"{self.model} ({self.options})" if self.options else self.model
+
+    @property
+    def seeds(self) -> range:
+        """The seeds on which all candidates are ranked."""
+        return range(self.seed, self.seed + self.episodes)
+
+    @property
+    def fresh_seeds(self) -> range:
+        """The seeds on which this entry is scored again if it wins."""
+        return range(self.seeds.stop, self.seeds.stop + self.rescore)
+
+
+def is_database(path: Path) -> bool:
+    """Whether a file starts as every SQLite database does."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(16) == b"SQLite format 3\0"
+    return False
+
+
+class Store:
+    """An open database, for a `with` block. Only with `create` is it made, or prepared for writing."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        self.path = path
+        with self._explained(), contextlib.ExitStack() as on_failure:
+            address = f"{path.absolute().as_uri()}?{'mode=rwc' if create else _read_mode(path)}"
+            self._db = sqlite3.connect(address, timeout=PATIENCE, isolation_level=None, uri=True)
+            on_failure.callback(self._db.close)
+            self._db.execute("PRAGMA trusted_schema = OFF")
+            if create and self._is_blank():
+                self._create()
+            self._check_format()
+            if create:
+                self._use_log()
+            on_failure.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+
+    def replace_entries(self, plan: str, entries: Iterable[Entry]) -> None:
+        """Record what a plan now asks for, in place of what it asked for before."""
+        with self._explained(), self._transaction():
+            self._db.execute("DELETE FROM entries WHERE plan = ?", (_text(plan),))
+            for entry in entries:
+                self._db.execute(f"INSERT INTO {_ENTRY_ROW}", _cells(entry))
+
+    def update(self, entry: Entry) -> None:
+        """Record an entry's failure and notes."""
+        with self._explained():
+            self._db.execute(
+                "UPDATE entries SET failure = :failure, notes = :notes WHERE "
+                "(plan, model, env, options, fingerprint) = (:plan, :model, :env, :options, :fingerprint)",
+                _cells(entry),
+            )
+
+    def add(self, fingerprint: str, episode: Episode) -> None:
+        """Commit an episode, unless it is there already."""
+        extras = (episode.info, episode.clipped, episode.agent_returns)
+        with self._explained():
+            self._db.execute(
+                "INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                (
+                    fingerprint,
+                    episode.seed,
+                    episode.total_reward,
+                    episode.length,
+                    episode.ending,
+                    episode.success,
+                )
+                + tuple(_json(extra) if extra else None for extra in extras),
+            )
+
+    def entries(self) -> list[Entry]:
+        """The entries of every plan, in the plans' own order."""
+        names = Entry.__struct_fields__
+        with self._explained():
+            rows = self._db.execute(f"SELECT {', '.join(names)} FROM entries ORDER BY plan, rowid")
+            cells = [dict(zip(names, row, strict=True)) for row in rows]
+            parsed = [row | {name: json.loads(row[name]) for name in _JSON_COLUMNS} for row in cells]
+            return msgspec.convert(parsed, list[Entry])
+
+    def count(self, fingerprint: str | None, seeds: range) -> int:
+        """How many of these episodes are stored."""
+        with self._explained():
+            return int(next(self._select("count(*)", fingerprint, seeds))[0])
+
+    def missing(self, fingerprint: str, seeds: range) -> list[int]:
+        """The seeds that have no episode yet."""
+        with self._explained():
+            stored = {seed for (seed,) in self._select("seed", fingerprint, seeds)}
+        return [seed for seed in seeds if seed not in stored]
+
+    def returns(self, fingerprint: str | None, seeds: range) -> Floats:
+        """The stored returns, in the order of their seeds."""
+        with self._explained():
+            return np.fromiter((row[0] for row in self._select("return", fingerprint, seeds)), np.float64)
+
+    def result(self, entry: Entry, seeds: range) -> Result:
+        """The stored episodes of an entry, with its provenance."""
+        columns = "seed, return, length, ending, success, info, clipped, agent_returns"
+        with self._explained():
+            rows = self._select(columns, entry.fingerprint, seeds)
+            return Result.from_episodes((_episode(*row) for row in rows), entry.provenance, entry.notes)
+
+    def _select(self, columns: str, fingerprint: str | None, seeds: range) -> sqlite3.Cursor:
+        query = f"SELECT {columns} {_IN_RANGE} ORDER BY seed"
+        return self._db.execute(query, (fingerprint, seeds.start, seeds.stop))
+
+    def _value(self, query: str) -> Any:
+        return self._db.execute(query).fetchone()[0]
+
+    def _is_blank(self) -> bool:
+        return not self._value("SELECT count(*) FROM sqlite_master") and not self._value(
+            "PRAGMA application_id"
+        )
+
+    def _create(self) -> None:
+        schema = Path(__file__).with_name("schema.sql").read_text(encoding="utf-8")
+        with self._transaction():
+            if self._is_blank():  # still, now that no other sweep can be creating it
+                for statement in schema.split(";\n"):
+                    self._db.execute(statement)
+                self._db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                self._db.execute(f"PRAGMA user_version = {VERSION}")
+
+    def _check_format(self) -> None:
+        if self._value("PRAGMA application_id") != APPLICATION_ID:
+            raise FileError(f"{self.path}: this is no sweep database; {_REMEDIES[sqlite3.SQLITE_NOTADB]}")
+        check_version(str(self.path), "sweep database", self._value("PRAGMA user_version"), VERSION)
+
+    def _use_log(self) -> None:
+        """With a write-ahead log, a commit for each episode is cheap and readers never hold up a writer."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            try:
+                self._value("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:  # for this one lock, SQLite does not wait by itself
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.02)
+        self._db.execute("PRAGMA synchronous = NORMAL")
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
+        with self._db:
+            yield
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            remedy = _REMEDIES.get(_code(error), "check that the file and its folder can be written")
+            raise FileError(f"{self.path}: {error}; {remedy}") from None
+        except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
+            remedy = _REMEDIES[sqlite3.SQLITE_CORRUPT]
+            raise FileError(f"{self.path}: a row is not as a sweep writes it ({error}); {remedy}") from None
+
+
+_ENTRY_ROW = f"entries ({', '.join(Entry.__struct_fields__)}) VALUES (:{', :'.join(Entry.__struct_fields__)})"
+
+
+def _read_mode(path: Path) -> str:
+    """A reader too keeps files beside the database. Where it cannot, it reads the file as it lies."""
+    at_rest = not os.access(path.absolute().parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+    return "immutable=1" if at_rest else "mode=rw"
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _text(text: str) -> str:
+    """File names need not be valid Unicode, but SQLite's text must."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _json(value: object) -> str:
+    return json.dumps(plain(value), separators=(",", ":"))
+
+
+def _cells(entry: Entry) -> dict[str, Any]:
+    return {
+        name: _json(value) if name in _JSON_COLUMNS else _text(value) if isinstance(value, str) else value
+        for name, value in msgspec.structs.asdict(entry).items()
+    }
+
+
+def _episode(
+    seed: int, total: float, length: int, ending: Any, success: int | None, *extras: str | None
+) -> Episode:
+    info, clipped, agent_returns = (json.loads(extra) if extra else None for extra in extras)
+    succeeded = None if success is None else bool(success)
+    return Episode(seed, total, length, ending, succeeded, info or {}, clipped, agent_returns)
