@@ -51,7 +51,15 @@ def _origins(images: Array, y: Array, axes: list[Axis], storage_order: int) -> A
     return np.take_along_axis(origins, is_peak.argmax(-1, keepdims=True), -1)[..., 0]
 
 
-@op("AveragePool", widens=True, refuses=_refuses)
+def _refuses_average(node: ir.Node) -> str | None:
+    """On windows that overhang the padding we side with onnxruntime and PyTorch, which has no dilations."""
+    overhangs = attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)
+    if overhangs and any(dilation > 1 for dilation in attribute(node, "dilations", ())):
+        return "runtimes disagree on dilations with both ceil_mode and count_include_pad; pad explicitly"
+    return _refuses(node)
+
+
+@op("AveragePool", widens=True, refuses=_refuses_average)
 def average_pool(x: Array, *, count_include_pad: int = 0, **sliding: Any) -> Array:
     """Where rounding up takes a window past the padding, that part of it never counts."""
     axes = geometry(x.shape[2:], **sliding)

@@ -1,4 +1,4 @@
-"""Holds numpy's BLAS to a number of threads while a program runs, and puts the host's setting back after."""
+"""The BLAS under numpy: what it is good at, and how to hold it to a number of threads during a run."""
 
 import functools
 import threading
@@ -8,6 +8,7 @@ from typing import Any
 # OpenBLAS keeps a product with fewer multiplications than this on the calling thread, so a small network
 # needs no holding, which would cost as much as a layer of it.
 THREADED_FROM = 2**18
+DIRECT_UP_TO = 10**6  # multiplications, in a product that a direct kernel takes
 
 
 @functools.cache
@@ -15,6 +16,12 @@ def _libraries() -> list[Any]:
     from threadpoolctl import ThreadpoolController
 
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+def has_direct_kernels() -> bool:
+    """Whether small products skip the repacking of their operands, as in OpenBLAS with AVX-512."""
+    cores = {getattr(library, "architecture", None) for library in _libraries()}
+    return bool(cores) and cores <= {"SkylakeX", "Cooperlake", "SapphireRapids"}
 
 
 class _Hold:

@@ -15,11 +15,11 @@ import onnx_ir as ir
 
 from policyrunner.policies.backends.base import Part
 from policyrunner.policies.backends.numpy.memory import Layout, Slot
+from policyrunner.policies.backends.numpy.products import Weights
 from policyrunner.policies.graphs import constant, dims, dtype_of
 from policyrunner.policies.ops.kernels import operands
 from policyrunner.policies.ops.registry import DType
 from policyrunner.tensors import Array
-from policyrunner.tensors.allocator import aligned
 from policyrunner.tensors.spec import BATCH
 
 Size: TypeAlias = int | str  # a number, or an expression in `batch`
@@ -105,15 +105,9 @@ class Writer:
         return name
 
     def weights(self, arrange: Callable[..., Array], *constants: ir.Value) -> str:
-        """A name for constants as `arrange` lays them out, made once however many nodes share them.
-
-        The copy starts on a cache line, where BLAS reads it markedly faster.
-        """
+        """A name for the `Weights` of constants as `arrange` lays them out, made once for all nodes."""
         if (key := (arrange, *constants)) not in self._weights:
-            array = arrange(*map(self.contents, constants))
-            copy = np.ndarray(array.shape, array.dtype, aligned(array.nbytes))
-            copy[...] = array
-            self._weights[key] = self.keep(copy, "w")
+            self._weights[key] = self.keep(Weights(arrange(*map(self.contents, constants))), "w")
         return self._weights[key]
 
     def function(self, function: Any) -> str:

@@ -5,49 +5,53 @@ few long copies instead of many short ones, and costs less than the product that
 """
 
 import math
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
+from policyrunner.policies.backends.numpy.blas import DIRECT_UP_TO, has_direct_kernels
+from policyrunner.policies.backends.numpy.products import Call, Weights, in_turn
 from policyrunner.policies.backends.numpy.writer import Writer, row_shape
 from policyrunner.policies.graphs import attribute
 from policyrunner.policies.ops.windows import Axis, geometry, windows
 from policyrunner.tensors import Array
 from policyrunner.tensors.spec import BATCH
 
-GROUP_BYTES = 2**18  # of unfolded images: well within the second-level cache
+GROUP_BYTES = 2**18  # of scratch: well within the second-level cache
+SLIDING = ("auto_pad", "dilations", "pads", "strides")
 
 
 def convolver(
-    x: Array, filters: Array, y: Array, axes: list[Axis], staged: Array, unfolded: Array
-) -> Callable[[], None]:
-    """The function that convolves `x` into `y` (images, filters, pixels), with one product per image."""
+    x: Array, filters: Weights, y: Array, axes: list[Axis], staged: Array, unfolded: Array, sums: Array
+) -> Call:
+    """The call that convolves `x` into `y`. The last three are scratch for a group of images, channels last."""
     inside = staged[(slice(None), *(slice(axis.before, axis.before + axis.size) for axis in axes))]
     patches = np.moveaxis(windows(np.moveaxis(staged, -1, 1), axes), 1, -1)
-    columns = unfolded.reshape(len(unfolded), y.shape[2], -1).swapaxes(1, 2)
-    images, size = np.moveaxis(x, 1, -1), len(staged)
-    groups = [
-        [view[start : start + size] for view in (images, y)]
-        + [view[: len(x) - start] for view in (inside, patches, unfolded, columns)]
-        for start in range(0, len(x), size)
-    ]
-    is_padded = inside.shape != staged.shape
+    depth, width = filters.matrix.shape
+    line = axes[-1].count
+    by_lines = line * depth * width <= DIRECT_UP_TO < sums[0].size * depth and has_direct_kernels()
+    rows = line if by_lines else sums[0].size // width
+    # With few channels, a copy for each has long inner loops where one for all would have tiny ones.
+    channels = range(x.shape[1]) if x.shape[1] <= 4 else [slice(None)]
+    calls: list[Call] = [partial(staged.fill, 0)] if inside.shape != staged.shape else []
+    for start in range(0, len(x), len(staged)):
+        images, results = (np.moveaxis(array[start : start + len(staged)], 1, -1) for array in (x, y))
+        n = len(images)
+        calls += [_copy(inside[:n, ..., channel], images[..., channel]) for channel in channels]
+        calls.append(_copy(unfolded[:n], patches[:n]))
+        columns, products = unfolded[:n].reshape(-1, rows, depth), sums[:n].reshape(-1, rows, width)
+        calls += [partial(np.matmul, columns, filters.matrix, products), _copy(results, sums[:n])]
+    return in_turn(*calls)
 
-    def convolve() -> None:
-        if is_padded:
-            staged.fill(0)
-        for images, results, inside, patches, unfolded, columns in groups:
-            inside[...] = images
-            unfolded[...] = patches
-            np.matmul(filters, columns, results)
 
-    return convolve
+def _copy(target: Array, source: Array) -> Call:
+    return partial(target.__setitem__, ..., source)
 
 
 def _channels_last(filters: Array) -> Array:
-    return np.moveaxis(filters, 1, -1).reshape(len(filters), -1)
+    return np.moveaxis(filters, 1, -1).reshape(len(filters), -1).T
 
 
 @emits("Conv")
@@ -57,25 +61,28 @@ def conv(writer: Writer, node: ir.Node) -> bool:
     if weights is None or attribute(node, "group", 1) != 1 or BATCH in image or not is_wide_float(x):
         return False
     channels, *sizes = row_shape(image)
-    settings = {
-        name: attribute(node, name) for name in node.attributes if name not in ("group", "kernel_shape")
-    }
-    axes = geometry(tuple(sizes), weights.shape[2:], **settings)
+    if channels != weights.shape[1]:
+        raise ValueError(f"the image has {channels} channels, but the weights take {weights.shape[1]}")
+    sliding = {name: attribute(node, name) for name in SLIDING if name in node.attributes}
+    axes = geometry(tuple(sizes), weights.shape[2:], **sliding)
     counts = [axis.count for axis in axes]
-    padded = [axis.size + sum(axis.widths) for axis in axes]
-    group = max(1, GROUP_BYTES // (math.prod(counts) * weights[0].nbytes + channels * math.prod(padded)))
+    scratch = [
+        (*(axis.size + sum(axis.widths) for axis in axes), channels),
+        (*counts, *weights.shape[2:], channels),
+        (*counts, len(weights)),
+    ]
+    group = max(1, GROUP_BYTES // (sum(map(math.prod, scratch)) * weights.itemsize))
     group = min(group, images) if isinstance(images, int) else group
-    out = writer.write(y, (images, len(weights), math.prod(counts)))
-    arguments = (
+    arguments = [
         writer.read(x),
         writer.weights(_channels_last, w),
-        out,
+        writer.write(y),
         writer.keep(axes, "axes"),
-        writer.temporary((group, *padded, channels), weights.dtype),
-        writer.temporary((group, *counts, *weights.shape[2:], channels), weights.dtype),
-    )
+    ]
+    arguments += [writer.temporary((group, *shape), weights.dtype) for shape in scratch]
     writer.products.add((weights.size * math.prod(counts), False))
     writer.emit(writer.setup(f"{writer.function(convolver)}({', '.join(arguments)})", "convolve") + "()")
     if bias:
+        out = writer.read(y, (images, len(weights), math.prod(counts)))
         writer.call(np.add, out, writer.read(bias[0], (len(weights), 1)), out)
     return True

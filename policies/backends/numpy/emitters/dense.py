@@ -1,11 +1,6 @@
-"""Matrix products.
-
-BLAS adds in an order that depends on how many rows it is given. So a batch-invariant plan hands it one
-sample at a time, as a stack of products that numpy loops over in C.
-"""
+"""Matrix products."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -17,32 +12,35 @@ from policyrunner.policies.graphs import attribute
 from policyrunner.tensors import Array
 from policyrunner.tensors.spec import BATCH
 
-
-def stack(matrix: Array, rows: int) -> Array:
-    """The matrix as a stack of samples of that many rows, or as it is if it holds one sample."""
-    return matrix if len(matrix) == rows else matrix.reshape(-1, rows, matrix.shape[1])
-
-
-def multiplier(samples: Array) -> Callable[..., Array]:
-    """For one sample, `dot` makes the same BLAS call as `matmul` does for each of a stack, and sooner."""
-    return np.ndarray.dot if samples.ndim == 2 else np.matmul
+LONG_ROW = 8191  # elements: one short of numpy's buffer
 
 
 def product(writer: Writer, x: str, w: str, y: str, leading: Shape) -> None:
     """Write `y = x @ w` for matrices whose rows are the flattened `leading` axes."""
-    rows, weights = math.prod(row_shape(leading)), writer.namespace[w]
-    if not writer.invariant or BATCH not in leading:
-        writer.products.add((rows * weights.size, BATCH in leading))
-        writer.emit(f"{x}.dot({w}, {y})")
-        return
-    rows = math.prod(row_shape(leading[leading.index(BATCH) :]))
-    rows = rows if flat(leading[: leading.index(BATCH)]) == 1 else 1
-    writer.products.add((rows * weights.size, False))
-    x, y = (writer.setup(f"{writer.function(stack)}({matrix}, {rows})") for matrix in (x, y))
-    if min(weights.shape) == 1:  # `dot` has shortcuts of its own for these
-        writer.call(np.matmul, x, w, y)
+    rows, size = math.prod(row_shape(leading)), writer.namespace[w].matrix.size
+    if writer.invariant and BATCH in leading:
+        rows = rows if flat(leading[: leading.index(BATCH)]) == 1 else 1  # that lie together in a sample
+        writer.products.add((max(rows, 2) * size, False))
+        call = f"{w}.invariant({x}, {y}, {rows})"
     else:
-        writer.emit(f"{writer.setup(f'{writer.function(multiplier)}({x})', 'product')}({x}, {w}, {y})")
+        writer.products.add((rows * size, BATCH in leading))
+        call = f"{w}.fastest({x}, {y})"
+    writer.emit(f"{writer.setup(call, 'product')}()")
+
+
+def lengthened(y: Array, bias: Array) -> tuple[Array, Array]:
+    """Both with several rows joined into one: numpy copies short rows into a buffer before it adds them."""
+    rows = (
+        math.gcd(y.size // bias.size, 1 << (LONG_ROW // bias.size).bit_length()) if y.size > LONG_ROW else 1
+    )
+    return y.reshape(-1, rows * bias.size), (np.tile(bias, rows) if rows > 1 else bias).reshape(1, -1)
+
+
+def add_bias(writer: Writer, y: str, bias: str) -> None:
+    """Add a constant row to each row of `y`."""
+    pair = writer.setup(f"{writer.function(lengthened)}({y}, {bias})")
+    rows = writer.setup(f"{pair}[0]")
+    apply(writer, np.add, rows, writer.setup(f"{pair}[1]", "bias"), out=rows)
 
 
 def _as_matrix(weights: Array) -> Array:
@@ -50,7 +48,7 @@ def _as_matrix(weights: Array) -> Array:
 
 
 def _dense(writer: Writer, x: ir.Value, w: str, y: ir.Value) -> None:
-    leading, (depth, width) = writer.shape(x)[:-1], writer.namespace[w].shape
+    leading, (depth, width) = writer.shape(x)[:-1], writer.namespace[w].matrix.shape
     product(
         writer, writer.read(x, (flat(leading), depth)), w, writer.write(y, (flat(leading), width)), leading
     )
@@ -65,7 +63,9 @@ def gemm(writer: Writer, node: ir.Node) -> bool:
     if writer.contents(b) is None or not usual or not is_wide_float(x):
         return False
     _dense(writer, x, writer.weights(np.transpose if attribute(node, "transB", 0) else _as_matrix, b), y)
-    if bias:
+    if bias and writer.contents(bias[0]) is not None and writer.shape(bias[0]) == writer.shape(y)[-1:]:
+        add_bias(writer, writer.read(y), writer.read(bias[0]))
+    elif bias:
         apply(writer, np.add, writer.read(y), operand(writer, bias[0], y), out=writer.read(y))
     return True
 

@@ -71,6 +71,13 @@ def is_inf(writer: Writer, node: ir.Node) -> bool:
     return bool(both) and _fold(writer, node, np.isinf)
 
 
+@emits("Erf")
+def erf(writer: Writer, node: ir.Node) -> bool:
+    from scipy import special  # slow to import: better now than in the first run
+
+    return is_wide_float(node.outputs[0]) and _fold(writer, node, special.erf)
+
+
 @emits("Pow")
 def power(writer: Writer, node: ir.Node) -> bool:
     x, exponent = node.inputs[0], writer.contents(node.inputs[1])

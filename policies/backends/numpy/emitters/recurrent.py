@@ -7,7 +7,7 @@ fewer than the usual formula, and lets one `tanh` serve all of an LSTM's gates.
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies.backends.numpy.emitters.dense import product
+from policyrunner.policies.backends.numpy.emitters.dense import add_bias, product
 from policyrunner.policies.backends.numpy.emitters.elementwise import apply, number
 from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
 from policyrunner.policies.backends.numpy.writer import Writer
@@ -80,7 +80,7 @@ class Layer:
 
     def affine(self, x: str, weights: str, bias: str, y: str) -> None:
         product(self.writer, x, weights, y, (self.batch,))
-        apply(self.writer, np.add, y, bias, out=y)
+        add_bias(self.writer, y, bias)
 
     def tanh_to_sigmoid(self, gates: str) -> None:
         half = number(self.writer, 0.5, self.x)
