@@ -20,6 +20,14 @@ from policyrunner.policies.policy import Policy
 from policyrunner.tensors.errors import PolicyRunnerWarning
 
 
+class UnsettledError(MismatchError):
+    """Mismatches and ambiguities, with the `contract` as far as it could be settled."""
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft.policy.name, draft.problems.values())
+        self.contract = draft.contract
+
+
 def infer(
     policy: Policy,
     observation_space: Space | None = None,
@@ -36,7 +44,7 @@ def infer(
     draft = _start(policy, observation_space, action_space, read_overrides(overrides), deterministic)
     _complete(draft, normalize)
     if draft.problems:
-        raise MismatchError(policy.name, draft.problems.values())
+        raise UnsettledError(draft)
     reasons = draft.contract.reasons.items()
     assumed = {reason.text: key for key, reason in reversed(reasons) if reason.level == "assumed"}
     for text in [*(f"assumed for {key}: {text}" for text, key in reversed(assumed.items())), *draft.warnings]:

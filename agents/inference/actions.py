@@ -10,6 +10,7 @@ from policyrunner.agents.inference.declared import brief
 from policyrunner.agents.inference.decoding import decode
 from policyrunner.agents.inference.layouts import Layout, layouts
 from policyrunner.agents.inference.outputs import candidates, contradiction, narrow
+from policyrunner.agents.inference.shapes import row_shape
 from policyrunner.agents.spaces import Space, branches, size_of
 from policyrunner.policies.analysis import Head
 
@@ -128,8 +129,7 @@ def _mismatch(draft: Draft, heads: list[Head], group: Mapping[str, Space]) -> st
 
 
 def _row_shape(draft: Draft, head: Head) -> tuple[int, ...]:
-    batch = next((spec.batch_axis for spec in draft.policy.outputs if spec.name == head.name), None)
-    return tuple(size for axis, size in enumerate(head.shape) if axis != batch)
+    return row_shape(next(spec for spec in draft.policy.outputs if spec.name == head.name), head.shape)
 
 
 def _likely_fix(draft: Draft, heads: list[Head], group: Mapping[str, Space], width: int) -> str:

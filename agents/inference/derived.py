@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.draft import Draft
 from policyrunner.agents.inference.outputs import candidates, narrow
+from policyrunner.agents.inference.shapes import input_specs, row_shape
 from policyrunner.agents.inference.signals import needed_inputs
 from policyrunner.agents.spaces import Space, discrete_space
 from policyrunner.policies.analysis import Head
@@ -82,8 +83,7 @@ def derive_observation_space(draft: Draft) -> None:
 
 def _leaf_for(draft: Draft, name: str) -> Space:
     use, fed = draft.graph.inputs[name], draft.input(name)
-    batch = next(spec.batch_axis for spec in draft.policy.inputs if spec.name == name)
-    shape = tuple(size for axis, size in enumerate(use.shape) if axis != batch)
+    shape = row_shape(input_specs(draft.policy)[name], use.shape)
     if fed.transpose is not None and sorted(fed.transpose) == list(range(len(shape))):
         shape = tuple(shape[axis] for axis in np.argsort(fed.transpose))
     if use.choices is not None:

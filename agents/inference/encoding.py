@@ -11,6 +11,7 @@ from gymnasium import spaces
 from policyrunner.agents.contract import Input, Level
 from policyrunner.agents.draft import Draft, setting
 from policyrunner.agents.inference.declared import brief
+from policyrunner.agents.inference.shapes import input_specs, row_shape
 from policyrunner.agents.spaces import Space, branches, encoded_size, shape_of, size_of
 from policyrunner.policies.analysis import Use
 
@@ -147,8 +148,7 @@ def _scale_pixels(draft: Draft, name: str) -> None:
 def mismatch(draft: Draft, name: str, keys: Sequence[str]) -> str:
     """Both shapes, and the likely fix."""
     use, parts = draft.graph.inputs[name], [draft.observed[key] for key in keys]
-    spec = next(spec for spec in draft.policy.inputs if spec.name == name)
-    shape = tuple(size for axis, size in enumerate(use.shape) if axis != spec.batch_axis)
+    shape = row_shape(input_specs(draft.policy)[name], use.shape)
     takes = f"indices below {list(use.choices)}" if use.choices else f"shape {shape}"
     if keys == [""] or keys == ("",):
         has = f"the observation is {_shown(parts[0])}"

@@ -11,21 +11,38 @@ from policyrunner.policies.policy import Policy
 from policyrunner.tensors import TensorSpec
 from policyrunner.tensors.spec import format_shape
 
+_EXAMPLE = 10  # a length to show in messages
+
+
+def input_specs(policy: Policy) -> dict[str, TensorSpec]:
+    """The inputs by name. A file with open sizes cannot be probed for its batch axis; it is then the first."""
+    return {
+        spec.name: TensorSpec(spec.name, spec.dtype, spec.shape, 0)
+        if spec.batch_axis is None and spec.shape and not isinstance(spec.shape[0], int)
+        else spec
+        for spec in policy.inputs
+    }
+
+
+def row_shape(spec: TensorSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor's shape for one agent, less the batch axis."""
+    return tuple(size for axis, size in enumerate(shape) if axis != spec.batch_axis)
+
 
 def fix_open_shapes(policy: Policy, contract: Contract) -> dict[str, tuple[int, ...]]:
     """Set `shape` for each input that needs one, and return those shapes."""
     problems = []
-    for spec in policy.inputs:
-        key, fed = f"inputs.{spec.name}", contract.inputs.get(spec.name, Input())
+    for name, spec in input_specs(policy).items():
+        fed = contract.inputs.get(name, Input())
         if fed.shape is not None and not _fits(spec, fed.shape):
             problems.append(
-                f"{key}.shape is {fed.shape}, but the input is {format_shape(spec.shape)}; "
+                f"inputs.{name}.shape is {fed.shape}, but the input is {format_shape(spec.shape)}; "
                 "give its whole shape, with 1 for the batch"
             )
         elif fed.shape is None and not spec.is_sized:
             if found := _shape_for(spec, fed, contract.observation_space):
-                fed.shape, contract.reasons[f"{key}.shape"] = found
-                contract.inputs[spec.name] = fed
+                fed.shape, contract.reasons[f"inputs.{name}.shape"] = found
+                contract.inputs[name] = fed
             else:
                 problems.append(_missing(spec))
     if problems:
@@ -43,28 +60,25 @@ def _filled(spec: TensorSpec, size: int) -> tuple[int, ...]:
 
 
 def _looks_back(name: str) -> bool:
-    return suggests(name, "previous_action") or suggests(name, "memory")
+    """A plain "state" is what many call the observation."""
+    is_state = suggests(name, "memory") and not suggests(name, "observation") and name != "state"
+    return is_state or suggests(name, "previous_action")
 
 
 def _shape_for(spec: TensorSpec, fed: Input, space: Space | None) -> tuple[tuple[int, ...], Reason] | None:
     if fed.window is not None:
         return _filled(spec, fed.window), Reason("known", "its open axis holds the window")
     known = {} if space is None or fed.role not in (None, "observation") else leaves(space)
+    if _looks_back(spec.name) and fed.role != "observation" and spec.name not in known:
+        return None
     keys = fed.keys or [key for key in known if likeness(spec.name, key)] or list(known)
     options = {shape for key in keys if key in known for shape in _as_fed(spec, known[key], fed)}
-    if len(options) == 1 and (len(known) == 1 or not _looks_back(spec.name) or spec.name in known):
-        if not _looks_back(spec.name) or suggests(spec.name, "observation") or spec.name.isalpha():
-            return options.pop(), Reason("known", "the observation fixes the sizes that the file leaves open")
-    last_is_fixed = len(spec.shape) >= 3 and isinstance(spec.shape[-1], int)
-    if (
-        last_is_fixed
-        and not _looks_back(spec.name)
-        and math.prod(_filled(spec, 2)) == 2 * math.prod(_filled(spec, 1))
-    ):
-        other = setting(f"inputs.{spec.name}", shape=_filled(spec, 8))
-        return _filled(spec, 1), Reason(
-            "assumed", f"its open axis is time, one step a call; for 8 rows, {other}"
-        )
+    if len(options) == 1:
+        return options.pop(), Reason("known", "the observation fixes the sizes that the file leaves open")
+    if len(spec.shape) == 3 and isinstance(spec.shape[-1], int):
+        other = setting(f"inputs.{spec.name}", shape=_filled(spec, _EXAMPLE))
+        why = f"its open axis is time, and takes one step a call; for {_EXAMPLE} rows, {other}"
+        return _filled(spec, 1), Reason("assumed", why)
     return None
 
 
@@ -80,8 +94,10 @@ def _as_fed(spec: TensorSpec, leaf: Space, fed: Input) -> list[tuple[int, ...]]:
 
 
 def _missing(spec: TensorSpec) -> str:
-    key, example = f"inputs.{spec.name}", 10
+    key = f"inputs.{spec.name}"
     text = f"input {spec.name!r} has the shape {format_shape(spec.shape)}, and nothing says how long it is"
     if _looks_back(spec.name):
-        return f"{text}; give the number of past steps that it saw in training, as in {setting(key, window=example)}"
-    return f"{text}; give the observation space, or its shape, as in {setting(key, shape=_filled(spec, example))}"
+        example = setting(key, window=_EXAMPLE)
+        return f"{text}; give the number of past steps that it saw in training, as in {example}"
+    example = setting(key, shape=_filled(spec, _EXAMPLE))
+    return f"{text}; give the observation space, or its shape, as in {example}"

@@ -1,0 +1,50 @@
+"""`policyrunner check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from policyrunner.cli import options
+from policyrunner.cli.output import note, show, stdout_to_stderr
+
+
+def command(
+    model: options.Model,
+    env: options.OptionalEnv = None,
+    env_kwargs: options.EnvKwargs = None,
+    wrappers: options.Wrappers = None,
+    atari: options.Atari = False,
+    backend: options.Backend = "auto",
+    normalize: options.Normalize = None,
+    contract: options.ContractFile = None,
+    settings: options.Settings = None,
+    stochastic: options.Stochastic = False,
+    write_contract: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write what was inferred as TOML, to edit.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say whether a model fits an env, and how it will be driven. Exits with 1 if it does not fit."""
+    if env is None and (env_kwargs or wrappers or atari):
+        raise typer.BadParameter("--env-kwarg, --wrapper and --atari need it", param_hint="--env")
+    with stdout_to_stderr():
+        from policyrunner.agents.checks import check
+        from policyrunner.envs.source import EnvSource, parse_kwargs
+        from policyrunner.policies.files import check_output, write_file
+        from policyrunner.policies.policy import as_policy
+
+        policy = as_policy(model, backend)
+        inputs = [*policy.files, *filter(None, (normalize, contract))]
+        if write_contract:
+            check_output(write_contract, inputs)
+        kwargs = parse_kwargs(env_kwargs or ())
+        source = None if env is None else EnvSource(env, env_kwargs=kwargs, wrappers=wrappers, atari=atari)
+        overrides = [contract, *(settings or ())]
+        report = check(policy, source, normalize=normalize, contract=overrides, deterministic=not stochastic)
+    show(report, as_json)
+    if write_contract:
+        write_file(write_contract, report.contract.to_toml(), inputs)
+        note(f"wrote {write_contract}" + ("" if report.ok else ", as far as the contract is settled"))
+    if not report.ok:
+        raise typer.Exit(1)
