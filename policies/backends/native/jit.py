@@ -37,11 +37,14 @@ def object_code(source: str, target: Target) -> bytes:
     """Compile for any target. The IR is written as it should run, so no optimiser goes over it."""
     llvm = _llvm()
     # A context of its own, since LLVM's shared one never frees a type or a constant.
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        with _machine(target) as machine:
-            module.triple, module.data_layout = target.triple, str(machine.target_data)
-            module.verify()
-            return bytes(machine.emit_object(module))
+    with (
+        llvm.create_context() as context,
+        llvm.parse_assembly(source, context) as module,
+        _machine(target) as machine,
+    ):
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        return bytes(machine.emit_object(module))
 
 
 class Library:

@@ -65,10 +65,10 @@ class NativeProgram(Program):
         room = capacity * module.scratch_per_row
         threads = min(self.threads, rows * module.work_per_row // WORK_PER_THREAD)
         if threads <= 1:
-            return self._builtin((0, rows, batch, capacity), scratch(room), arrays)
+            return self._builtin((0, rows, batch, capacity, 0), scratch(room), arrays)
         share, memory = math.ceil(rows / threads), scratch(room * threads)
         calls = [
-            self._builtin((start, min(start + share, rows), batch, capacity), memory[i * room :], arrays)
+            self._builtin((start, min(start + share, rows), batch, capacity, 0), memory[i * room :], arrays)
             for i, start in enumerate(range(0, rows, share))
         ]
         return functools.partial(_run_together, calls, self.threads - 1)

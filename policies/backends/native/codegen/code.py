@@ -5,6 +5,7 @@ It writes text directly, which takes a fraction of the time that `llvmlite.ir`'s
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +44,7 @@ _INSTRUCTIONS = {
 }
 
 
+@functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
     if dtype.kind == "f":
         element = "float" if dtype.itemsize == 4 else "double"
@@ -66,7 +68,7 @@ def _operator(symbol: str, *, reflected: bool = False) -> Any:
     return method
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """A scalar or a vector in a register. Python numbers mix with it, and `/` on integers truncates."""
 
@@ -158,7 +160,11 @@ class Value:
 
     def splat(self, lanes: int) -> Value:
         """This scalar in every lane."""
-        return self if lanes == 1 else self.keep(1, lanes).shuffle([0] * lanes)
+        if lanes == 1:
+            return self
+        first = Value(self.code, "poison", self.dtype, lanes).insert(0, self)
+        text = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.code.value(text, self.dtype, lanes)
 
 
 def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
@@ -166,7 +172,7 @@ def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
     return chosen.code.value(text, chosen.dtype, chosen.lanes)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, slots=True)
 class Pointer:
     """An address of elements. Loads and stores touch exactly the elements asked for."""
 
@@ -266,19 +272,27 @@ class Code:
         self._begin(f"{name}.end")
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1, carried: Sequence[Value] = ()) -> Iterator[Loop]:
-        """Like `range`. Where there is exactly one round, the body is written without a loop."""
-        if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+    def loop(
+        self, start: Index, stop: Index, step: int = 1, carried: Sequence[Value] = (), *, hot: bool = False
+    ) -> Iterator[Loop]:
+        """Like `range`. With fixed bounds there must be a round, and a single one is written as it is.
+
+        Only a `hot` loop shows LLVM its step: strength reduction of them all would take a third of its time.
+        """
+        fixed = isinstance(start, int) and isinstance(stop, int)
+        if fixed and start + step >= stop:
             yield Loop(start, list(carried))
             return
         name, before, initial = f"loop{len(self.lines)}", self._block, [self.index(start), *carried]
-        self.write(f"br {initial[0] < stop}, label %{name}, label %{name}.end")
+        self.write(
+            f"br label %{name}" if fixed else f"br {initial[0] < stop}, label %{name}, label %{name}.end"
+        )
         self._begin(name)
         top = len(self.lines)
         index, *current = (self.value("phi", value.dtype, value.lanes) for value in initial)
         loop = Loop(index, current)
         yield loop
-        latest = [index + step, *loop.carried]
+        latest = [index + (step if hot else self.value(f"freeze i64 {step}", INT64)), *loop.carried]
         self.write(f"br {latest[0] < stop}, label %{name}, label %{name}.end")
         merges = [
             f" {first.type} [{first.text}, %{before}], [{last.text}, %{self._block}]"
@@ -287,13 +301,12 @@ class Code:
         for line, merge in enumerate(merges, top):
             self.lines[line] += merge
         self._begin(f"{name}.end")
-        loop.carried = [
-            self.value(f"phi{merge}", value.dtype, value.lanes)
-            for merge, value in zip(merges[1:], carried, strict=True)
-        ]
+        if not fixed:
+            pairs = zip(merges[1:], carried, strict=True)
+            loop.carried = [self.value(f"phi{merge}", value.dtype, value.lanes) for merge, value in pairs]
 
     def chunks(self, size: int, lanes: int) -> Iterator[tuple[Index, int]]:
-        """The start and length of each vector of a run: once for a loop over whole ones, once for the rest."""
+        """The start and length of a run's vectors: once for a loop over whole ones, once for the rest."""
         whole = size - size % lanes
         if whole:
             with self.loop(0, whole, lanes) as loop:

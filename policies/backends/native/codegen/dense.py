@@ -9,13 +9,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from policyrunner.policies.backends.native.codegen.code import INT64, Code, Index, Pointer, Value, lanes_for
+from policyrunner.policies.backends.native.codegen.code import (
+    BOOL,
+    INT64,
+    Code,
+    Index,
+    Pointer,
+    Value,
+    lanes_for,
+    select,
+)
 from policyrunner.policies.backends.native.rows import Dense, Map
 from policyrunner.policies.backends.native.schedule import Formula
 from policyrunner.tensors import Array
 
 TILE_HEIGHTS = (6, 4, 2, 1)  # in rows; each takes what those before it leave over
-PARAMETERS = "ptr noalias %x, ptr noalias %weights, ptr noalias %y, i64 %rows"
+UNROLLED_FMAS = 48  # in one round of the innermost loop, at most
+SUMS_IN_FLIGHT = 8  # two FMA units, each with a latency of four cycles
+PARAMETERS = "ptr noalias %x, ptr noalias %weights, ptr noalias %y, i64 %rows, i1 %backwards"
 
 
 def write_dense(code: Code, layer: Dense, epilogue: Formula | None) -> Array:
@@ -61,16 +72,24 @@ class _Tiles(_Kernel):
         return padded.reshape(self.depth + 1, panels, self.panel).transpose(1, 0, 2)
 
     def write(self, rows: Value) -> None:
-        code, done = self.code, self.code.index(0)
+        code, done, backwards = self.code, self.code.index(0), Value(self.code, "%backwards", BOOL, 1)
         for height in TILE_HEIGHTS:
             stop = rows - (rows - done) % height
-            # A low tile spans several panels, to have enough independent sums in flight.
-            span = self.panel * max(1, 4 // height)
+            span = self._span(height)
             with code.when(done < stop):
                 for column, columns in code.chunks(self.width, span):
+                    if isinstance(column, Value):
+                        # Every other time, start with the panels used last, which may still be in the cache.
+                        column = select(backwards, (self.width // span - 1) * span - column, column)
                     with code.loop(done, stop, height) as row:
                         self._tile(row.index, height, column, columns)
             done = stop
+
+    def _span(self, height: int) -> int:
+        """The columns of a tile: whole panels, and enough of them to keep the FMA units busy."""
+        skipping = height == 1 and self._skips_zeros()  # each search for the zeros should serve many columns
+        vectors = self.code.target.registers // 2 if skipping else SUMS_IN_FLIGHT // height
+        return self.panel * max(1, vectors * self.lanes // self.panel)
 
     def _tile(self, row: Index, height: int, column: Index, columns: int) -> None:
         x, y = self.x + row * self.depth, self.y + (row * self.width + column)
@@ -80,8 +99,13 @@ class _Tiles(_Kernel):
         if height == 1 and self._skips_zeros():
             sums = self._sum_nonzero(x, weights, offsets)
         else:
-            with self.code.loop(0, self.depth, carried=[self.zero] * (height * len(offsets))) as k:
-                k.carried = self._accumulate(k.carried, x, weights, offsets, k.index)
+            zeros = [self.zero] * (height * len(offsets))
+            # The tallest tile does nearly all of a large batch, so only there is unrolling worth its code.
+            tallest = height == TILE_HEIGHTS[0]
+            terms = math.gcd(self.depth, 4, UNROLLED_FMAS // len(zeros)) if tallest else 1
+            with self.code.loop(0, self.depth, terms, zeros, hot=tallest) as k:
+                for term in range(terms):
+                    k.carried = self._accumulate(k.carried, x, weights, offsets, k.index + term)
             sums = k.carried
         for j, (start, offset) in enumerate(zip(starts, offsets, strict=True)):
             bias = (weights + (offset + self.depth * self.panel)).load(self.lanes)
@@ -116,7 +140,7 @@ class _Tiles(_Kernel):
                 mask = (x + word.index).load(count).differs(0).keep(count, 64).convert("bitcast", INT64, 1)
                 with code.loop(0, mask.intrinsic("ctpop"), carried=[mask, *word.carried]) as bit:
                     mask, *sums = bit.carried
-                    k = mask.intrinsic("cttz", code.constant(True, np.dtype(bool))) + word.index
+                    k = mask.intrinsic("cttz", code.constant(True, BOOL)) + word.index
                     bit.carried = [mask & (mask - 1), *self._accumulate(sums, x, weights, offsets, k)]
                 word.carried = bit.carried[1:]
             sums = word.carried

@@ -1,6 +1,6 @@
 """Elementary functions on vectors of float32 or float64.
 
-Each is within a few units in the last place over the whole range, subnormals and infinities included, and
+Each is within a few units in the last place over the whole range, infinities included, and
 passes NaN on. All lanes go through the same instructions, so a result never depends on its neighbours.
 """
 
@@ -121,7 +121,12 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    e = exp(-magnitude(x))
+    """Gives 0 for a subnormal result, which would slow the next layer down many times."""
+    negative = -magnitude(x)
+    vanishes = negative < math.log(np.finfo(x.dtype).tiny)
+    exponent, p = _split_exp(select(vanishes, x.like(0), negative))
+    scale = select(vanishes, x.like(0), _power_of_two(exponent, x))
+    e = p.fma(scale, scale)
     return select(x < 0, e, 1) / (e + 1)
 
 

@@ -26,12 +26,13 @@ class Slot(IntEnum):
 
 
 class Frame(IntEnum):
-    """The int64 numbers that describe one call."""
+    """The int64 numbers that describe one bound call."""
 
     START = 0  # the first row to compute
     STOP = 1
     BATCH = 2  # the rows that the arrays have
     CAPACITY = 3  # the rows that the scratch has
+    BLOCKS = 4  # how many it has worked off, in all calls so far
 
 
 class Pool:
@@ -89,8 +90,8 @@ class Block:
     def slot(self, slot: int) -> Pointer:
         return (self.table + int(slot)).follow(BYTE)
 
-    def frame(self, entry: Frame) -> Value:
-        return (self.slot(Slot.FRAME).to(INT64) + int(entry)).load()
+    def frame(self, entry: Frame) -> Pointer:
+        return self.slot(Slot.FRAME).to(INT64) + int(entry)
 
     def constant(self, array: Array) -> Pointer:
         return (self.slot(Slot.POOL) + self.layout.pool.add(array)).to(array.dtype)
@@ -103,5 +104,5 @@ class Block:
             if operation not in layout.pooled:
                 layout.pooled[operation] = layout.pool.add(operation.array)
             return Rows((self.slot(Slot.POOL) + layout.pooled[operation]).to(dtype), 0)
-        offset = self.frame(Frame.CAPACITY) * layout.scratch[operation]
+        offset = self.frame(Frame.CAPACITY).load() * layout.scratch[operation]
         return Rows((self.slot(Slot.SCRATCH) + offset).to(dtype), size)

@@ -140,15 +140,17 @@ class _Writer:
                 sweeps.write_lookup(block, operation, fault=len(self.complaints))
             case BatchSize():
                 with block.code.loop(0, block.count) as row:
-                    block.rows(operation)[row.index].store(block.frame(Frame.BATCH))
+                    block.rows(operation)[row.index].store(block.frame(Frame.BATCH).load())
             case Dense():
-                kernel = Code(self.target)
-                weights = block.constant(
-                    dense.write_dense(kernel, operation, next(iter(step.formulas), None))
-                )
-                x, y = block.rows(operation.operands[0]).first, block.rows(step.result).first
-                vectors = block.count * (operation.size // operation.weights.shape[1])
-                block.code.call(self._define(dense.PARAMETERS, kernel), "void", x, weights, y, vectors)
+                self._dense(block, operation, step)
+
+    def _dense(self, block: Block, layer: Dense, step: Step) -> None:
+        kernel, epilogue = Code(self.target), step.formulas[0] if step.formulas else None
+        weights = block.constant(dense.write_dense(kernel, layer, epilogue))
+        x, y = block.rows(layer.operands[0]).first, block.rows(step.result).first
+        vectors = block.count * (layer.size // layer.weights.shape[1])
+        backwards = (block.frame(Frame.BLOCKS).load() & 1).differs(0)
+        block.code.call(self._define(dense.PARAMETERS, kernel), "void", x, weights, y, vectors, backwards)
 
     def _entry(self, stages: Sequence[str], block_rows: int) -> Code:
         """A C function for Python, bound to a tuple that has an array for each slot of the table.
@@ -171,11 +173,12 @@ class _Writer:
             code.write(f"store {data}, {block.table + slot}")
 
         thread = call("PyEval_SaveThread")
-        stop = block.frame(Frame.STOP)
-        with code.loop(block.frame(Frame.START), stop, block_rows) as first:
+        stop, blocks = block.frame(Frame.STOP).load(), block.frame(Frame.BLOCKS)
+        with code.loop(block.frame(Frame.START).load(), stop, block_rows) as first:
             count = at_most(stop - first.index, block_rows)
             for stage in stages:
                 code.call(stage, "void", block.table, code.index(first.index), count)
+            blocks.store(blocks.load() + 1)
         code.call("PyEval_RestoreThread", "void", thread)
 
         faults = call("PyTuple_GetItem", bound, code.index(Slot.FAULT))

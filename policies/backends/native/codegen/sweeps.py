@@ -124,7 +124,7 @@ def write_transfer(block: Block, rows: Rows, slot: int, spec: TensorSpec, *, out
     code, shape = block.code, spec.at(1)
     planes = math.prod(shape[: spec.batch_axis or 0])
     run = math.prod(shape) // planes
-    array, batch = block.slot(slot).to(spec.dtype), block.frame(Frame.BATCH)
+    array, batch = block.slot(slot).to(spec.dtype), block.frame(Frame.BATCH).load()
     with code.loop(0, block.count) as row, code.loop(0, planes) as plane:
         ours, theirs = rows[row.index] + plane.index * run, array
         if spec.batch_axis is not None:

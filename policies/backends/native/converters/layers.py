@@ -100,7 +100,7 @@ def _is_one_plain_step(node: ir.Node) -> str | None:
 
 
 class _Cell:
-    """The operands of a recurrent node as matrices: (sequences, features), and (features, gates) for weights."""
+    """A recurrent node's operands as matrices: (sequences, features), and (features, gates) for weights."""
 
     def __init__(
         self, x: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None, *rest: Tensor | None

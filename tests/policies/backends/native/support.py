@@ -69,7 +69,11 @@ def guarded_run(program, inputs):
     for copy, array in zip(copies, inputs, strict=True):
         copy[...] = array
     outputs = [like(spec.at(program.batch_of(inputs)), spec.dtype) for spec in program.outputs]
-    program.bind(copies, outputs, guarded)()
+    run = program.bind(copies, outputs, guarded)
+    run()
+    first = [array.tobytes() for array in outputs]
+    run()  # goes through the weights the other way round
+    assert [array.tobytes() for array in outputs] == first
     assert all((zone[:GUARD] == 0xFF).all() and (zone[-GUARD:] == 0xFF).all() for zone in zones)
     assert [copy.tobytes() for copy in copies] == [array.tobytes() for array in inputs]
     return outputs

@@ -10,7 +10,7 @@ from tests.support.models import mlp, normal
 @each_target
 @pytest.mark.parametrize(
     ("widths", "activation"),
-    [((1, 17, 65, 1), "Tanh"), ((3, 130, 300, 6), "Relu"), ((33, 15, 64, 47, 3), "LeakyRelu")],
+    [((1, 17, 65, 1), "Tanh"), ((3, 130, 530, 6), "Relu"), ((33, 15, 64, 47, 3), "LeakyRelu")],
 )
 def test_odd_widths(target, widths, activation):
     check(mlp(*widths, activation=activation, last="Tanh", batch="batch"), target, batch=59)

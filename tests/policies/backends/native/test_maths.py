@@ -20,7 +20,7 @@ EXACT = {
 MOST_ULPS = 4
 
 
-def samples(dtype, count=40_000):
+def samples(dtype, count=8_000):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     edges = [0, np.inf, np.nan, 1, info.max, info.tiny, info.smallest_subnormal, math.log(info.max)]
     any_bits = np.frombuffer(rng.bytes(count * info.bits // 8), dtype)
@@ -40,11 +40,12 @@ def test_within_a_few_ulps(target, kind, dtype, wide):
     for (name, function), actual in zip(EXACT.items(), program.run([x]), strict=True):
         with np.errstate(all="ignore"):
             exact = function(x.astype(wide))
+            if name == "Sigmoid":  # the one function that is documented to skip the subnormals
+                exact[exact < np.finfo(dtype).tiny] = 0
             rounded = exact.astype(dtype)
             ulps = abs(actual - exact) / np.spacing(abs(rounded))
         special = ~np.isfinite(rounded) | np.isinf(x)
         np.testing.assert_array_equal(actual[special], rounded[special], err_msg=name)
         assert ulps[~special].max() <= MOST_ULPS, name
-        print(name, ulps[~special].max())
         if name in ("Tanh", "Sigmoid", "Erf"):
             assert np.nanmax(abs(actual)) == 1

@@ -26,9 +26,9 @@ def ints(**lists):
     return {name: np.array(values, np.int64) for name, values in lists.items()}
 
 
-UNARY = """Neg Abs Sign Relu Reciprocal Sqrt Floor Ceil Round Exp Log Erf Tanh Sigmoid Softplus Softsign Mish Sin
-Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Elu Elu<alpha=0.3> Selu Selu<alpha=2.0,gamma=3.0> LeakyRelu
-LeakyRelu<alpha=0.2> HardSigmoid HardSwish Gelu Gelu<approximate="tanh"> ThresholdedRelu<alpha=0.5>"""
+UNARY = """Neg Abs Sign Relu Reciprocal Sqrt Floor Ceil Round Exp Log Erf Tanh Sigmoid Softplus Softsign Mish
+Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Elu Elu<alpha=0.3> Selu Selu<alpha=2.0,gamma=3.0> Gelu
+Gelu<approximate="tanh"> LeakyRelu LeakyRelu<alpha=0.2> HardSigmoid HardSwish ThresholdedRelu<alpha=0.5>"""
 
 
 def test_unary_operators():
@@ -88,7 +88,7 @@ def test_logic():
         "BitwiseXor(i, j)",
         "BitwiseNot(i)",
     ]
-    inputs = "bool[batch, 19] a, bool[batch, 3, 19] c, bool[batch, 1] b, int32[batch, 2] i, int32[batch, 2] j"
+    inputs = "bool[batch, 19] a, bool[batch, 1] b, int32[batch, 2] i, int32[batch, 2] j"
     check(several(inputs, *calls, **ints(last=[1])), reference=by_reference)
 
 
