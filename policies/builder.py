@@ -49,7 +49,7 @@ class Builder:
     def constant(self, array: ArrayLike, dtype: DTypeLike | None = None, name: str = "constant") -> ir.Value:
         """A new initializer."""
         name = self.names.fresh(name)
-        tensor = ir.Tensor(np.require(np.asarray(array, dtype), requirements="CA"), name=name)
+        tensor = ir.Tensor(np.require(np.asarray(array, dtype), requirements=["C", "A"]), name=name)
         value = ir.val(name, tensor.dtype, tensor.shape.copy(), const_value=tensor)
         self.graph.register_initializer(value)
         return value

@@ -51,6 +51,12 @@ def constant(value: ir.Value | None) -> Array | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def constant_output(value: ir.Value) -> Array | None:
+    """The contents of a graph output that only copies a constant."""
+    node = value.producer()
+    return constant(node.inputs[0]) if node is not None and operator_name(node) == "Identity" else None
+
+
 def dims(value: ir.Value) -> tuple[Dim, ...] | None:
     """A value's shape, or None if even its rank is unknown."""
     if value.shape is None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from policyrunner.policies.diagnostics import Diagnostic, Level
-from policyrunner.policies.errors import ModelError
+from policyrunner.policies.errors import LimitError, ModelError
 from policyrunner.policies.graphs import ORDINARY_TYPES, constant, describe, operator_name, reads, schema_of
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.measure import check_size
@@ -57,6 +57,8 @@ def blaming(name: str) -> Iterator[None]:
         if name not in str(error):
             error.args = (f"{name}: {error}",)
         raise
+    except MemoryError:
+        raise LimitError(f"{name}: there is not enough memory for this model at this batch size") from None
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -168,7 +170,7 @@ def _check_nodes(model: ir.Model) -> None:
         ]
         for name, formal_attribute in schema.attributes.items():
             found = node.attributes.get(name)
-            if formal_attribute.required if found is None else found.type != int(formal_attribute.type):
+            if formal_attribute.required if found is None else found.type != formal_attribute.type.value:
                 required.append(name)
         if required or not schema.min_input <= len(node.inputs) <= schema.max_input:
             what = f"a valid {required[0]!r}" if required else "the right number of inputs"

@@ -119,11 +119,12 @@ def _row(
 
 
 def _baked_sizes(graph: ir.Graph) -> list[int]:
-    """Batch sizes that the exporter may have baked in while declaring the axis free: its likeliest constants."""
+    """Constants that may be a batch size which the exporter baked in while declaring the axis free."""
     sizes: set[int] = set()
     for array in map(constant, graph.initializers.values()):
         if array is not None and array.dtype == np.int64 and array.size <= 8:
             sizes.update(array.ravel()[:2].tolist())
         elif array is not None and array.ndim > 1 and not array.any():  # an initial state
             sizes.update(array.shape[:-1])
-    return sorted(size for size in sizes if 1 < size <= 2**16)[:_MOST_BAKED_SIZES]
+    # 2 is for files that take any batch but one row, whose axis a bare Squeeze would drop.
+    return sorted({2, *(size for size in sizes if 1 < size <= 2**16)})[:_MOST_BAKED_SIZES]

@@ -46,7 +46,8 @@ class Model:
 def draw(kind: NoiseKind, rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Noise in row-major order, so that one large draw equals many small ones."""
     if kind == "uniform":  # rounding to a narrow type must not reach 1
-        return np.minimum(rng.random(shape), 1 - float(np.finfo(np.dtype(dtype)).epsneg)).astype(dtype)
+        below_one = np.nextafter(np.ones((), dtype), np.zeros((), dtype))
+        return np.asarray(np.minimum(rng.random(shape), below_one), dtype)
     return np.asarray(rng.standard_normal(shape) if kind == "normal" else rng.gumbel(size=shape), dtype)
 
 

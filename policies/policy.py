@@ -149,9 +149,8 @@ class Policy:
         with blaming(self.name):
             arrays = arrange(self.inputs, feeds)
             named = {spec.name: array for spec, array in zip(self.inputs, arrays, strict=True)}
-            return {
-                name: np.array(x) for name, x in self._prober.run(Model(self._imported.model), named).items()
-            }
+            values = self._prober.prepare(Model(self._imported.model))(named)
+            return {name: np.array(array) for name, array in values.items()}
 
     def save(self, path: PathLike) -> None:
         """Write the imported model as one ONNX file, with the file's own inputs and outputs."""
@@ -167,7 +166,7 @@ class Policy:
         model = self._imported.model.clone()
         with blaming(self.name):
             try:
-                fold(model, self._prober.limits)
+                fold(model, self._prober.limits, keep_compact=True)
             except LimitError:
                 raise
             except ModelError:  # a diagnostic has said so already
@@ -177,12 +176,12 @@ class Policy:
         return model
 
     def one_row(self, shapes: Shapes | None = None) -> Model:
-        """A copy of the graph for one row, to build on. `shapes` has a row's shape for inputs with open sizes."""
+        """A copy of the graph for one row, to build on. `shapes` fills in inputs with open sizes."""
         with blaming(self.name):
             return self._find_rows(shapes or {}).model.copy()
 
     def compile_rows(self, model: Model) -> Executable:
-        """Compile a graph for one row on this policy's backends, with a leading batch axis on every tensor."""
+        """Compile a graph for one row on this policy's backends; every tensor gains a leading batch axis."""
         with blaming(self.name):
             self.refuse_faults()
             return compile_rows(model, self._preference, self._prober)
@@ -273,7 +272,7 @@ def load(
 
 
 def as_policy(model: ModelLike, backend: BackendLike | None = None) -> Policy:
-    """A policy that is imported but not yet planned. A given Policy keeps its options, and by default its backend."""
+    """A policy that is imported but not yet planned. A given Policy keeps its options."""
     if isinstance(model, Policy):
         same = backend is None or backend == model.options.backend
         return model if same else Policy(model.source, replace(model.options, backend=backend or "auto"))

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies import ops
 from policyrunner.policies.backends.compiler import Plan
-from policyrunner.policies.backends.numpy import trace
 from policyrunner.policies.backends.partition import extract
 from policyrunner.policies.backends.registry import Preference
 from policyrunner.policies.builder import data_type
 from policyrunner.policies.errors import UnsupportedError
-from policyrunner.policies.graphs import dtype_of, subgraphs
+from policyrunner.policies.graphs import dtype_of, spec_of, subgraphs
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.model import Model
+from policyrunner.policies.ops.budget import run_context
+from policyrunner.policies.ops.kernels import Routine, bind
 from policyrunner.policies.passes.noise import neutral_kernel, samples
 from policyrunner.tensors import Array
 
 Values = dict[str, Array]
+Stepper = Callable[[Mapping[str, Array]], Values]
 
 
 class Prober:
@@ -29,30 +30,31 @@ class Prober:
         self._preference = preference
         self.limits = limits
 
-    def run(self, model: Model, feeds: Mapping[str, Array]) -> Values:
-        """Every value by name. Noise that is not fed, and sampling nodes, are neutral."""
+    def prepare(self, model: Model) -> Stepper:
+        """A function from feeds to every value by name. Unfed noise, and sampling nodes, are neutral."""
+        routine = Routine(model.graph, lambda node: self._kernel(model.ir, node))
         inputs = {value.name: value for value in model.graph.inputs}
-        neutral = {
-            noise.name: np.full(
-                [size if isinstance(size, int) else 1 for size in inputs[noise.name].shape or ()],
-                noise.neutral,
-                dtype_of(inputs[noise.name]),
-            )
-            for noise in model.noise
-        }
-        return trace(
-            model.graph, {**neutral, **feeds}, limits=self.limits, override=lambda n: self._kernel(model, n)
-        )
+        neutral = {}
+        for noise in model.noise:
+            value = inputs[noise.name]
+            neutral[value] = np.full(spec_of(value).at(1), noise.neutral, dtype_of(value))
 
-    def _kernel(self, model: Model, node: ir.Node) -> Callable[..., Any] | None:
+        def run(feeds: Mapping[str, Array]) -> Values:
+            given = neutral | {inputs[name]: array for name, array in feeds.items()}
+            values = run_context(self.limits).run(routine.values, given)
+            return {value.name: array for value, array in values.items() if value.name}
+
+        return run
+
+    def _kernel(self, model: ir.Model, node: ir.Node) -> Callable[..., Any] | None:
         if samples(node):
             return neutral_kernel(node)
         if any(subgraphs(node)):
             return None
         try:
-            return ops.kernel(node)
+            return bind(node)
         except UnsupportedError:
-            return lambda *arrays: self._on_a_backend(model.ir, node, arrays)
+            return lambda *arrays: self._on_a_backend(model, node, arrays)
 
     def _on_a_backend(self, model: ir.Model, node: ir.Node, arrays: Sequence[Array | None]) -> Any:
         given = {value.name: array for value, array in zip(node.inputs, arrays, strict=True) if value}

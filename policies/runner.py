@@ -12,7 +12,7 @@ from policyrunner.policies.backends.chunks import Chunks
 from policyrunner.policies.backends.compiler import Compiled, Placement, Plan
 from policyrunner.policies.backends.registry import Preference
 from policyrunner.policies.diagnostics import Diagnostic, Level
-from policyrunner.policies.errors import UnsupportedError
+from policyrunner.policies.errors import LimitError, ModelError, UnsupportedError
 from policyrunner.policies.graphs import dims, dtype_of, spec_of, static_shape
 from policyrunner.policies.model import Model, Streams
 from policyrunner.policies.passes.batching import Place, lay_out
@@ -75,8 +75,8 @@ class Runner:
         self._rows = rows if rows and rows.separate and unchanged.graph.inputs else None
         self._specialized = functools.lru_cache(_KEPT_SHAPES)(self._specialize)
         if self._rows is None:
-            self.inputs = tuple(_unbatched(value) for value in unchanged.graph.inputs)
-            self.outputs = tuple(_unbatched(value) for value in unchanged.graph.outputs)
+            self.inputs = tuple(map(spec_of, unchanged.graph.inputs))
+            self.outputs = tuple(map(spec_of, unchanged.graph.outputs))
             if rows is not None and not rows.separate:
                 self._note(
                     Level.WARNING, "in a batch, rows affect each other; agents run each row as if alone"
@@ -108,24 +108,33 @@ class Runner:
             return self.freed.program(streams)
         if rows is None or rows.free:
             return _PerShape(signature, self, streams)
-        return Chunks(signature, self._at_accepted_size(rows).program(streams), rows.layout.size)
+        inner, size = self._at_accepted_size(rows).program(streams), rows.layout.size
+        if not all(spec.is_sized for spec in inner.outputs):  # only running showed their shapes
+            inner = _PerShape(Signature(inner.name, inner.inputs, self.outputs), self, streams)
+        return Chunks(signature, inner, size)
 
     def run(self, inputs: Sequence[Array], streams: Streams | None) -> list[Array]:
         """The outputs for inputs in the file's order."""
-        shapes = tuple(array.shape for array in inputs)
-        if self._rows is not None:
-            if shapes == tuple(
-                self._rows.layout.rows.values()
-            ):  # as the file has it, perhaps with no batch axis
+        shapes, rows = tuple(array.shape for array in inputs), self._rows
+        if rows is not None:
+            if shapes == tuple(rows.layout.shapes(rows.layout.size).values()) and not self.freed:
+                return self.for_shapes(shapes, streams).run(inputs)
+            if shapes == tuple(rows.layout.rows.values()):  # one row, perhaps with no batch axis
                 batch = [array.reshape(spec.at(1)) for spec, array in zip(self.inputs, inputs, strict=True)]
-                results = zip(self._rows.model.graph.outputs, self.program(streams).run(batch), strict=True)
+                results = zip(rows.model.graph.outputs, self.program(streams).run(batch), strict=True)
                 return [array.reshape(static_shape(value) or ()) for value, array in results]
             if (size := self._batch_size(shapes)) is not None:
                 return self.program(streams).run(inputs) if size else self._empty()
         for value, shape in zip(self._unchanged.graph.inputs, shapes, strict=True):
-            if value.shape is not None and not _unbatched(value).accepts(shape):
+            if value.shape is not None and not spec_of(value).accepts(shape):
                 raise _mismatch(self.inputs, shapes)
-        return self.for_shapes(shapes, streams).run(inputs)
+        try:
+            program = self.for_shapes(shapes, streams)
+        except ModelError as error:
+            if rows is None or isinstance(error, LimitError):
+                raise
+            raise _mismatch(self.inputs, shapes) from None
+        return program.run(inputs)
 
     def for_shapes(self, shapes: InputShapes, streams: Streams | None) -> Program:
         """The file's own graph, compiled for these input shapes."""
@@ -171,9 +180,6 @@ class Runner:
     def _specialize(self, shapes: InputShapes) -> _Build:
         by_name = {spec.name: shape for spec, shape in zip(self.inputs, shapes, strict=True)}
         model = specialize(self._unchanged, by_name, self._prober.limits, optimize=self._optimize)
-        if (rows := self._rows) is not None and by_name == rows.layout.rows:  # some were learnt by running
-            for value, single in zip(model.graph.outputs, rows.model.graph.outputs, strict=True):
-                value.type, value.shape = single.type, single.shape
         return self._build(model)
 
     def _build(self, model: Model) -> _Build:
@@ -190,12 +196,6 @@ class _PerShape(Program):
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._runner.for_shapes(tuple(array.shape for array in inputs), self._streams).run(inputs)
-
-
-def _unbatched(value: ir.Value) -> TensorSpec:
-    """A value as the file declares it. Its symbols say nothing about rows, whatever they are called."""
-    spec = spec_of(value)
-    return TensorSpec(spec.name, spec.dtype, [None if isinstance(dim, str) else dim for dim in spec.shape])
 
 
 def _batched(values: Sequence[ir.Value], places: Mapping[str, Place]) -> tuple[TensorSpec, ...]:

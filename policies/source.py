@@ -19,7 +19,7 @@ from policyrunner.tensors.errors import UsageError
 
 _EXPORT = "export the policy to ONNX first (docs/exporters)"
 _SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch the model with `git lfs pull`",
+    b"version https://git-lfs": "a Git LFS pointer, not the model itself; fetch that with `git lfs pull`",
     b"<": "a saved web page, not a model; download the raw file",
     b"{": "JSON text, not a model; give the .onnx file (statistics go to `normalize`)",
     b"[": "JSON or TOML text, not a model; give the .onnx file",
@@ -64,7 +64,7 @@ def read_source(model: PathLike | bytes | onnx.ModelProto, limits: Limits) -> So
         data = read_bytes(path, "model", limits.file_bytes)
     else:
         raise UsageError(
-            f"a policy is a path, bytes, an onnx.ModelProto or a Policy, not a {type(model).__name__}; {_EXPORT}"
+            f"a policy is a path, bytes, a ModelProto or a Policy, not a {type(model).__name__}; {_EXPORT}"
         )
     limits.check("file_bytes", len(data), name)
     proto = _parse(data, name)
@@ -148,8 +148,9 @@ def tensors_of(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 yield from within(graph.node)
 
     yield from proto.graph.initializer
-    for body in (proto.graph, *proto.functions):
-        yield from within(body.node)
+    yield from within(proto.graph.node)
+    for function in proto.functions:
+        yield from within(function.node)
 
 
 def _locate(tensor: onnx.TensorProto, model: Path | None, name: str) -> tuple[Path, int, int]:

@@ -241,7 +241,7 @@ class TensorProxy(np.lib.mixins.NDArrayOperatorsMixin):
             return data
         if axis is None or not -data.shape[axis] <= row < data.shape[axis]:
             raise ShapeError(f"tensor {self.name!r} has no row {row}: its batch size is {self.batch}")
-        return data[*(slice(None),) * axis, row, ...]
+        return np.moveaxis(data, axis, 0)[row, ...]
 
     def _image_dim(self, letter: str) -> int | str | None:
         if not self.layout:

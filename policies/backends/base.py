@@ -89,7 +89,7 @@ class Program:
 
         def run_and_copy() -> None:
             for target, result in zip(outputs, self.run(inputs), strict=True):
-                target[...] = result
+                target[...] = np.reshape(result, target.shape)
 
         return run_and_copy
 

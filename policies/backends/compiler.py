@@ -12,7 +12,7 @@ from policyrunner.policies.backends.pipeline import Pipeline
 from policyrunner.policies.backends.registry import GENERAL, Preference
 from policyrunner.policies.diagnostics import Diagnostic, Level
 from policyrunner.policies.errors import LimitError, UnsupportedError
-from policyrunner.policies.graphs import constant, describe, operator_name, reads, schema_of, spec_of
+from policyrunner.policies.graphs import constant_output, describe, operator_name, reads, schema_of, spec_of
 from policyrunner.policies.limits import Limits
 from policyrunner.tensors import Array
 
@@ -161,9 +161,5 @@ class Plan:
 
 
 def _constant_outputs(graph: ir.Graph) -> dict[str, Array]:
-    copies = ((value, value.producer()) for value in graph.outputs if not value.uses())
-    return {
-        value.name or "": array
-        for value, node in copies
-        if node is not None and node.op_type == "Identity" and (array := constant(node.inputs[0])) is not None
-    }
+    arrays = {value.name or "": constant_output(value) for value in graph.outputs if not value.uses()}
+    return {name: array for name, array in arrays.items() if array is not None}

@@ -60,7 +60,7 @@ def choose(
     providers: Sequence[str] | None = None,
     functions: Functions | None = None,
 ) -> Preference:
-    """The preference list for `load`'s options. It depends on them and on what is installed, never on timing."""
+    """The preference list follows from `load`'s options and from what is installed, never from timing."""
     if type(threads) is not int or threads < 1:
         raise UsageError(f"threads={threads!r}: give a whole number from 1 up")
     wanted = list(backend) if isinstance(backend, list | tuple) else [backend]

@@ -60,7 +60,7 @@ def _scan(single: ir.Model) -> ir.Model:
         return ir.Value(name=name, type=value.type, shape=ir.Shape([BATCH, *(static_shape(value) or ())]))
 
     inputs, outputs = list(map(outside, body.inputs)), list(map(outside, body.outputs))
-    attributes = {"body": body, "num_scan_inputs": len(inputs)}
+    attributes: dict[str, ir.Graph | int] = {"body": body, "num_scan_inputs": len(inputs)}
     model.graph.append(
         ir.node("Scan", inputs, attributes, outputs=outputs, version=model.opset_imports[""], name="rows")
     )

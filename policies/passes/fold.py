@@ -41,9 +41,10 @@ _SAME_IF_SAME_SHAPE = (
 )
 
 
-def fold(model: ir.Model, limits: Limits) -> None:
+def fold(model: ir.Model, limits: Limits, *, keep_compact: bool = False) -> None:
     """In one sweep: infer each node's shapes, fold constants and decided branches, and drop no-ops.
 
+    With `keep_compact`, weights stay in the narrow type in which they are stored.
     Raises ModelError where a node does not take the shapes that reach it.
     """
     builder, computed = Builder(model), 0
@@ -55,9 +56,11 @@ def fold(model: ir.Model, limits: Limits) -> None:
             check_bytes(value, limits)
         if node.op_type == "Identity" and node.outputs[0].is_graph_output():
             continue
+        if keep_compact and _widens_weights(node):
+            continue
         if (same := _unchanged_input(node)) is not None:
             _replace(node, [same], builder)
-        elif (arrays := _evaluate(node)) is not None:
+        elif (arrays := _evaluate(node, limits)) is not None:
             computed += sum(array.nbytes for array in arrays)
             limits.check("tensor_bytes", computed, f"the constants up to {describe(node)}")
             _replace(node, [builder.constant(array, name=f"{node.name}.value") for array in arrays], builder)
@@ -65,7 +68,12 @@ def fold(model: ir.Model, limits: Limits) -> None:
     _drop_output_copies(model.graph)
 
 
-def _evaluate(node: ir.Node) -> list[Array] | None:
+def _widens_weights(node: ir.Node) -> bool:
+    stored = constant(node.inputs[0]) if node.op_type in ("Cast", "DequantizeLinear") else None
+    return stored is not None and stored.size > 1 and stored.itemsize < 4
+
+
+def _evaluate(node: ir.Node, limits: Limits) -> list[Array] | None:
     """The outputs of a node, if they are known now."""
     wanted = [value for value in node.outputs if value.name]
     if (
@@ -84,8 +92,7 @@ def _evaluate(node: ir.Node) -> list[Array] | None:
     if node.op_type not in _NO_LARGER_THAN_INPUT and any(static_shape(value) is None for value in wanted):
         return None
     try:
-        with np.errstate(all="ignore"):
-            result = ops.kernel(node)(*map(constant, node.inputs))
+        result = ops.kernel(node, limits)(*map(constant, node.inputs))
     except UnsupportedError:
         return None
     except (ValueError, IndexError, TypeError, ArithmeticError) as error:

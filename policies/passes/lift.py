@@ -28,7 +28,7 @@ def lift(model: ir.Model) -> ir.Model:
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         detail = " ".join(str(error).split()).rpartition("failed: ")[2]
         raise UnsupportedError(
-            f"onnx cannot convert the graph from opset {opset} to {OPSET} ({detail}); export it at {OPSET} or newer"
+            f"onnx cannot lift the graph from opset {opset} ({detail}); export it at {OPSET} or newer"
         ) from None
     lifted = ir.serde.deserialize_model(proto)
     lifted.ir_version = max(lifted.ir_version, 8)

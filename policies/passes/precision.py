@@ -73,15 +73,17 @@ def use_activations(model: ir.Model, dtype: str, limits: Limits) -> list[Diagnos
 
 def _float_type(dtype: str, option: str) -> str:
     for name in ("float16", "float32"):
-        if dtype in (name, np.dtype(name).type) or dtype == np.dtype(name):
+        if str(dtype) == name or dtype is np.dtype(name).type:
             return name
     raise UsageError(f"{option}={dtype!r}: choose 'float32' or 'float16'")
 
 
 def _allows(node: ir.Node, index: int, dtype: str) -> bool:
-    schema = schema_of(node)
-    formal = schema and schema.inputs[min(index, len(schema.inputs) - 1)]
-    return formal is not None and f"tensor({data_type(dtype).name.lower()})" in formal.types
+    if (schema := schema_of(node)) is None:
+        return False
+    return (
+        f"tensor({data_type(dtype).name.lower()})" in schema.inputs[min(index, len(schema.inputs) - 1)].types
+    )
 
 
 def _convert(array: Array, dtype: str, name: str, diagnostics: list[Diagnostic]) -> Array:

@@ -62,7 +62,10 @@ def _name_everything(model: ir.Model, names: Names) -> None:
 def _lift_constants(graph: ir.Graph) -> None:
     for value in graph.initializers.values():
         if value.const_value is not None:
-            value.type, value.shape = ir.TensorType(value.const_value.dtype), value.const_value.shape.copy()
+            value.type, value.shape = (
+                ir.TensorType(value.const_value.dtype),
+                ir.Shape(value.const_value.shape.numpy()),
+            )
             if value.dtype in ORDINARY_TYPES:
                 value.const_value = _frozen(value.const_value.numpy(), value.name)  # decoded once
     for node in [node for node in graph if node.op_type == "Constant" and not node.domain]:
@@ -72,7 +75,7 @@ def _lift_constants(graph: ir.Graph) -> None:
             continue
         tensor = _frozen(np.asarray(attribute(node, form), _CONSTANT_FORMS[form]), old.name)
         if tensor.dtype in ORDINARY_TYPES:
-            new = ir.val(old.name, tensor.dtype, tensor.shape.copy(), const_value=tensor)
+            new = ir.val(old.name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             graph.remove(node, safe=True)
             graph.register_initializer(new)
@@ -84,7 +87,7 @@ def _lift_constants(graph: ir.Graph) -> None:
 
 
 def _frozen(array: Array, name: str | None) -> ir.TensorProtocol:
-    array = np.require(array, requirements="CA")
+    array = np.require(array, requirements=["C", "A"])
     array.flags.writeable = False
     return ir.tensor(array, name=name)
 

@@ -17,9 +17,10 @@ from policyrunner.tensors import Array
 from policyrunner.tensors.errors import PolicyRunnerError
 
 # Each entry of these operators' outputs is a copy, a choice or one correctly rounded operation.
-_EXACT = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat Div Equal Expand Flatten Floor Gather GatherElements
-    Greater GreaterOrEqual Identity IsInf IsNaN LeakyRelu Less LessOrEqual Max MaxPool Min Mul Neg Not OneHot Or Pad
-    ReduceMax ReduceMin Relu Reshape Sign Slice Split Squeeze Sub Tile Transpose Unsqueeze Where Xor"""
+_EXACT = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat Div Equal Expand Flatten Floor Gather
+    GatherElements Greater GreaterOrEqual Identity IsInf IsNaN LeakyRelu Less LessOrEqual Max MaxPool Min Mul
+    Neg Not OneHot Or Pad ReduceMax ReduceMin Relu Reshape Sign Slice Split Squeeze Sub Tile Transpose
+    Unsqueeze Where Xor"""
 # On the CPU, these work through a row in the same way whatever the batch. Log, Elu and others do not.
 _ROW_BY_ROW = "Gemm MatMul Sigmoid Softmax Tanh"
 _INVARIANT = frozenset(f"{_EXACT} {_ROW_BY_ROW}".split())
@@ -114,7 +115,7 @@ class _Session(Program):
             )
         except Exception as error:
             raise self._failure(error) from None
-        return [np.require(result, requirements="OW") for result in results]
+        return [np.require(result, requirements=["O", "W"]) for result in results]
 
     def bind(
         self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: Scratch

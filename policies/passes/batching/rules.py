@@ -70,10 +70,11 @@ def same_entries(b: Batcher, node: ir.Node) -> None:
 
 
 @rule(
-    "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil "
-    "Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN "
-    "LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow Reciprocal Relu Round Selu Shrink "
-    "Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where Xor"
+    "Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast "
+    "Ceil Celu Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf "
+    "IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow Reciprocal Relu Round "
+    "Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where "
+    "Xor"
 )
 def elementwise(b: Batcher, node: ir.Node) -> None:
     shape = shape_of(node.outputs[0])
@@ -217,8 +218,7 @@ def gather(b: Batcher, node: ir.Node) -> None:
         place = b.place(data, range(axis, len(shape)))
         return b.emit(node, _first_varies(b, node, place), _outputs(node, place), axis=_moved(axis, place))
     if not b.varies(data):
-        form = (*result[:axis], BATCH, *result[axis:])
-        return b.emit(node, [b.shared(data), b.at(indices, None)], [form])
+        return b.emit(node, [b.shared(data), b.at(indices, None)], [(*result[:axis], BATCH, *result[axis:])])
     before, count, after = math.prod(shape[:axis]), math.prod(shape_of(indices)), math.prod(shape[axis + 1 :])
     form, picks = (BATCH, before, count, after), b.get(indices, (BATCH, 1, count, 1))
     if before * after > 1:
@@ -303,7 +303,8 @@ def recurrent(b: Batcher, node: ir.Node) -> None:
 
 @rule(
     "Conv ConvInteger QLinearConv ConvTranspose AveragePool MaxPool LpPool GlobalAveragePool GlobalMaxPool "
-    "GlobalLpPool BatchNormalization InstanceNormalization GroupNormalization LRN DepthToSpace SpaceToDepth Resize"
+    "GlobalLpPool BatchNormalization InstanceNormalization GroupNormalization LRN DepthToSpace SpaceToDepth "
+    "Resize"
 )
 def image(b: Batcher, node: ir.Node) -> None:
     """Operators whose first axis is a batch already."""
@@ -317,7 +318,7 @@ def image(b: Batcher, node: ir.Node) -> None:
 
 @rule("Attention")
 def leading_axis(b: Batcher, node: ir.Node) -> None:
-    """Every tensor that varies leads with the batch. For a stand-in this is a guess, which is then checked."""
+    """Every tensor that varies leads with the batch. For a stand-in that is a guess, to be checked."""
     varying = [*filter(b.varies, node.inputs), *(value for value in node.outputs if value.name)]
     _require(node, all(shape_of(value)[:1] == (1,) for value in varying), "has no leading batch axis")
     inputs = [b.at(value, 0) if b.varies(value) else b.shared(value) for value in node.inputs]

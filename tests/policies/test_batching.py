@@ -1,0 +1,269 @@
+"""Whatever batch axis a file has, any batch equals onnxruntime on the untouched file, row by row."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import policyrunner as pr
+from policyrunner.policies.passes.export import export_rows
+from tests.support.models import BACKENDS, judge, mlp, model, normal
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def is_freed(policy):
+    return any("became" in diagnostic.message for diagnostic in policy.diagnostics)
+
+
+def assert_row_by_row(proto, policy, rows=5):
+    shapes = {v.name: [d.dim_value or 1 for d in v.type.tensor_type.shape.dim] for v in proto.graph.input}
+    singles = [{name: normal(*shape, seed=i) for name, shape in shapes.items()} for i in range(rows)]
+    expected = [judge(proto, feeds) for feeds in singles]
+
+    def together(spec, arrays):
+        return np.concatenate([array.reshape(spec.at(1)) for array in arrays], spec.batch_axis)
+
+    got = policy.run(
+        {spec.name: together(spec, [row[spec.name] for row in singles]) for spec in policy.inputs}
+    )
+    alone = policy.run(singles[0])
+    for spec in policy.outputs:
+        wanted = together(spec, [row[spec.name] for row in expected])
+        np.testing.assert_allclose(got[spec.name], wanted, rtol=1e-4, atol=1e-4, strict=True)
+        np.testing.assert_allclose(
+            alone[spec.name], expected[0][spec.name], rtol=1e-4, atol=1e-4, strict=True
+        )
+
+
+# Each graph takes x of shape (1, 4, 6).
+RULES = {
+    "y = Softmax<axis=1>(x)": {},
+    "y = Softmax<axis=0>(x)": {},
+    "t = Transpose(x) y = LogSoftmax<axis=0>(t)": {},
+    "s = Squeeze(x) y = Transpose(s)": {},
+    "y = ReduceSum<keepdims=0>(x)": {},
+    "y = ReduceMean<keepdims=0>(x, a)": {"a": ints(0, -1)},
+    "t = Transpose<perm=[1,0,2]>(x) y = ReduceMax<keepdims=0>(t, a)": {"a": ints(0)},
+    "i = ArgMax<axis=-1, keepdims=0>(x) y = Gather<axis=1>(w, i)": {"w": normal(2, 6, 3)},
+    "i = ArgMin<axis=2>(x) y = GatherElements<axis=2>(x, i)": {},
+    "i = ArgMax<axis=1, keepdims=0>(x) y = Gather<axis=1>(x, i)": {},
+    "i = ArgMax<axis=2>(x) y = OneHot<axis=1>(i, n, v)": {"n": np.int64(6), "v": np.float32([0, 1])},
+    "y = Gather<axis=2>(x, i)": {"i": np.int64(-2)},
+    "y = Gather(x, i)": {"i": ints(0, 0)},
+    "y = Concat<axis=0>(x, w, x)": {"w": normal(2, 4, 6)},
+    "y = Concat<axis=2>(w, x)": {"w": normal(1, 4, 2)},
+    "y = Slice(x, s, e, a, d)": {"s": ints(-1), "e": ints(-99), "a": ints(2), "d": ints(-1)},
+    "a, b = Split<axis=2, num_outputs=2>(x) y = Sub(a, b)": {},
+    "y = Pad(x, p)": {"p": ints(1, 0, 2, 0, 1, 0)},
+    "y = Expand(x, s)": {"s": ints(2, 3, 1, 1)},
+    "y = Tile(x, s)": {"s": ints(2, 1, 3)},
+    "y = Add(x, w)": {"w": normal(3, 2, 1, 6)},
+    "m = ReduceMax<keepdims=0>(x) y = Mul(w, m)": {"w": normal(1, 3)},
+    "y = MatMul(x, w)": {"w": normal(6)},
+    "y = MatMul(x, w)  ": {"w": normal(3, 6, 2)},
+    "y = MatMul(w, x)": {"w": normal(2, 4)},
+    "t = Transpose<perm=[0,2,1]>(x) y = MatMul(x, t)": {},
+    "v = Reshape(x, s) y = MatMul(v, v)": {"s": ints(24)},
+    "m = Flatten<axis=2>(x) y = Gemm<transB=1, alpha=2.0, beta=3.0>(m, w, b)": {
+        "w": normal(3, 6),
+        "b": normal(3),
+    },
+    "m = Reshape(x, s) y = Gemm<transA=1>(m, w)": {"s": ints(24, 1), "w": normal(24, 2)},
+    'y = Einsum<equation="bij,jk->bki">(x, w)': {"w": normal(6, 2)},
+    "y = LayerNormalization<axis=1>(x, w)": {"w": normal(4, 6)},
+    "y, i = TopK<axis=1>(x, k)": {"k": ints(2)},
+    "y = CumSum(x, a)": {"a": np.int64(-1)},
+    "y = Trilu(x)": {},
+    "y = PRelu(x, w)": {"w": normal(4, 1)},
+    "c = Conv(x, w) y = MaxPool<kernel_shape=[2]>(c)": {"w": normal(3, 4, 2)},
+    "t = Transpose<perm=[1,0,2]>(x) y = GRU<hidden_size=2>(t, w, r, , , h)": {
+        "w": normal(1, 6, 6),
+        "r": normal(1, 6, 2),
+        "h": normal(1, 1, 2),
+    },
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("body", RULES)
+def test_each_rule(body, backend):
+    proto = model(f"(float[1, 4, 6] x) => (y) {{ {body} }}", **RULES[body])
+    policy = pr.load(proto, backend)
+    assert is_freed(policy), policy.diagnostics
+    assert_row_by_row(proto, policy)
+
+
+@st.composite
+def chains(draw):
+    """Reshapes, transposes, reductions and products in any order, which send the batch axis everywhere."""
+    shape = start = draw(st.sampled_from([(1, 12), (12,), (1, 3, 4), (1, 1, 12)]))
+    lines, weights = [], {}
+    for i in range(draw(st.integers(1, 7))):
+        x, y, size = f"v{i}", f"v{i + 1}", int(np.prod(shape))
+        axis = draw(st.integers(0, len(shape) - 1))
+        match draw(st.integers(0, 5)):
+            case 0:
+                factor = draw(st.sampled_from([d for d in range(1, size + 1) if size % d == 0]))
+                shape = tuple(draw(st.permutations([factor, size // factor, 1])))
+                weights[f"w{i}"], line = ints(*shape), f"Reshape({x}, w{i})"
+            case 1:
+                order = draw(st.permutations(range(len(shape))))
+                shape, line = tuple(shape[a] for a in order), f"Transpose<perm={order}>({x})"
+            case 2:
+                line = f"Softmax<axis={axis}>({x})"
+            case 3:
+                shape = (*shape[:axis], 2 * shape[axis], *shape[axis + 1 :])
+                line = f"Concat<axis={axis}>({x}, {x})"
+            case 4:
+                weights[f"w{i}"], line = normal(shape[-1], 2, seed=i), f"MatMul({x}, w{i})"
+                shape = (*shape[:-1], 2)
+            case _:
+                weights[f"w{i}"], line = ints(axis), f"Sub({x}, m{i})"
+                lines.append(f"m{i} = ReduceSum({x}, w{i})")
+        lines.append(f"{y} = {line}")
+    return model(f"(float{list(start)} v0) => ({y}) {{ {' '.join(lines)} }}", **weights)
+
+
+@given(chains(), st.sampled_from(BACKENDS))
+def test_random_chains(proto, backend):
+    policy = pr.load(proto, backend)
+    assert is_freed(policy), policy.diagnostics
+    assert_row_by_row(proto, policy, rows=3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_reshape_that_would_silently_return_one_row(backend):
+    body = "f = Reshape(x, s) y = ReduceMax(f, a)"
+    for batch in (1, "N"):
+        proto = model(
+            f"(float[{batch}, 6] x) => (float[{batch}, 1] y) {{ {body} }}", s=ints(1, -1), a=ints(1)
+        )
+        policy, x = pr.load(proto, backend), normal(7, 6)
+        # Declared free, the file's own answer for 7 rows is that one row; agents get each row's own.
+        wanted = x.max(1, keepdims=True) if batch == 1 else judge(proto, {"x": x})["y"]
+        np.testing.assert_array_equal(policy.run({"x": x})["y"], wanted)
+        binding = policy.compile_rows(policy.one_row()).bind(7)
+        binding.inputs["x"].data[:, 0] = x
+        binding.run()
+        np.testing.assert_array_equal(binding.outputs["y"].data.ravel(), x.max(1))
+
+
+def test_mixing_that_an_argmax_hides_is_found():
+    body = "m = ReduceMean(x, a) c = Sub(x, m) s = Add(c, w) y = ArgMax<axis=1>(s)"
+    proto = model(f"(float[N, 2] x) => (int64[N, 1] y) {{ {body} }}", a=ints(0), w=np.float32([0, 5]))
+    x = {"x": 20 * normal(50, 2)}
+    np.testing.assert_array_equal(pr.load(proto, "numpy").run(x)["y"], judge(proto, x)["y"])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("declared", ["N", 2048])
+@pytest.mark.parametrize("baked_in", ["shape", "state"])
+def test_a_baked_in_batch_size(declared, baked_in, backend):
+    size, w = 4 if declared == "N" else declared, normal(6, 2)
+    body = "r = Reshape(x, s)" if baked_in == "shape" else "c = Concat<axis=1>(x, z) r = Slice(c, b, e, a)"
+    constants = {
+        "s": ints(size, 6),
+        "z": np.zeros((size, 1), np.float32),
+        "b": ints(0),
+        "e": ints(6),
+        "a": ints(1),
+    }
+    proto = model(
+        f"(float[{declared}, 6] x) => (float[{declared}, 2] y) {{ {body} y = MatMul(r, w) }}",
+        w=w,
+        **constants,
+    )
+    policy = pr.load(proto, backend)
+    assert is_freed(policy) == (baked_in == "shape")
+    for batch in (0, 1, 3, size, size + 1):
+        x = normal(batch, 6)
+        np.testing.assert_allclose(policy.run({"x": x})["y"], x @ w, atol=1e-5, strict=True)
+    binding = policy.compile_rows(policy.one_row()).bind(2)
+    binding.inputs["x"].data[:, 0] = x[:2]
+    binding.run()
+    np.testing.assert_allclose(binding.outputs["y"].data[:, 0], x[:2] @ w, atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("layers", [1, 2])
+def test_state_has_its_batch_on_axis_1(layers, backend):
+    body = """t = Unsqueeze(x, zero) first = Slice(h, zero, one, zero)
+        s, last = RNN<hidden_size=3>(t, w, r, , , first) y = Squeeze(last, zero) g = Add(h, last)"""
+    weights = {"zero": ints(0), "one": ints(1), "w": normal(1, 3, 4), "r": normal(1, 3, 3)}
+    proto = model(f"(float[1, 4] x, float[{layers}, 1, 3] h) => (y, g) {{ {body} }}", **weights)
+    policy = pr.load(proto, backend)
+    assert [spec.batch_axis for spec in (*policy.inputs, *policy.outputs)] == [0, 1, 0, 1]
+    assert_row_by_row(proto, policy)
+
+
+BRANCH = """(float[1, 3] x) => (float[1, 3] y) { s = ReduceSum<keepdims=0>(x) c = Greater(s, zero)
+    y = If(c) <then_branch = a () => (float[1, 3] p) { p = Neg(x) },
+               else_branch = b () => (float[1, 3] q) { q = Mul(x, x) }> }"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_operator_without_a_rule_runs_in_chunks(backend):
+    proto = model(BRANCH, zero=np.float32(0))
+    policy = pr.load(proto, backend)
+    assert any("padded chunks of 1" in diagnostic.message for diagnostic in policy.diagnostics)
+    assert_row_by_row(proto, policy, rows=8)
+
+
+def test_an_exported_graph_without_a_rule_scans_its_rows():
+    x = normal(8, 1, 3)
+    exported = export_rows(pr.load(model(BRANCH, zero=np.float32(0))).one_row())
+    wanted = np.where(x.sum(2, keepdims=True) > 0, -x, x * x)
+    np.testing.assert_allclose(judge(exported, {"x": x})["y"], wanted, strict=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("batch", [1, "N"])
+def test_without_optimising(batch, backend):
+    proto = mlp(4, 8, 2, batch=batch, opset=9)
+    policy = pr.load(proto, backend, optimize=False)
+    assert not is_freed(policy)
+    assert_row_by_row(proto, policy)
+
+
+@pytest.mark.parametrize("opset", [7, 9, 11, 12])
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+def test_old_opsets_keep_their_meaning(op, opset):
+    proto = model(f"(float[1, 3, 4] x) => (float[1, 3, 4] y) {{ y = {op}(x) }}", opset)
+    policy = pr.load(proto, "numpy")
+    assert is_freed(policy), policy.diagnostics
+    assert_row_by_row(proto, policy)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_shapes_that_depend_on_values_or_stay_open(backend):
+    found = pr.load(model("(float[1, 4] x) => (int64[2, K] y) { y = NonZero(x) }"), backend)
+    assert found.run({"x": [[0, 3, 0, 1]]})["y"].tolist() == [[0, 0], [1, 3]]
+    assert not found.outputs[0].is_sized
+    window = pr.load(model("(float[N, T] x) => (float[N, 1] y) { y = ReduceSum(x, a) }", a=ints(1)), backend)
+    for shape in [(1, 2), (3, 5)]:
+        assert window.run({"x": np.ones(shape)})["y"].tolist() == [[shape[1]]] * shape[0]
+    with pytest.raises(pr.PolicyRunnerError, match="open sizes"):
+        window.one_row()
+    assert window.one_row({"x": (1, 9)}).graph.inputs[0].shape == (1, 9)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_output_that_follows_only_the_shape_of_the_batch(backend):
+    body = "s = Shape(x) y = Expand(log_std, s) version = Identity(three)"
+    for batch in (1, "N"):
+        proto = model(
+            f"(float[{batch}, 2] x) => (y, version) {{ {body} }}", log_std=normal(2), three=np.float32([3])
+        )
+        got = pr.load(proto, backend).run({"x": normal(5, 2)})
+        np.testing.assert_array_equal(got["y"], np.tile(normal(2), (5, 1)), strict=True)
+        assert got["version"].tolist() == [3]
+
+
+def test_a_file_that_takes_any_batch_but_one():
+    w, x = normal(3, 2), normal(5, 1, 3)
+    policy = pr.load(model("(float[N, 1, 3] x) => (y) { s = Squeeze(x) y = Gemm(s, w) }", w=w), "numpy")
+    for batch in (1, 5):
+        np.testing.assert_allclose(policy.run({"x": x[:batch]})["y"], x[:batch, 0] @ w, atol=1e-6)

@@ -1,0 +1,160 @@
+import numpy as np
+import onnx
+import pytest
+
+import policyrunner as pr
+from tests.support.models import BACKENDS, judge, mlp, model, normal
+
+X = {"obs": normal(5, 4)}
+
+
+def levels(policy):
+    return {(str(diagnostic.level), diagnostic.node) for diagnostic in policy.diagnostics}
+
+
+def stand_in(declared="float[N, 4]", domain="custom."):
+    body = f"[odd] a, b = {domain}Mystery<gain=3.0>(obs, w) y = Add(a, b) z = Neg(obs)"
+    values = f"<{declared} a, {declared} b>" if declared else ""
+    return model(
+        f"(float[N, 4] obs) => (float[N, 4] y, float[N, 4] z) {values} {{ {body} }}", 13, w=np.float32(2)
+    )
+
+
+def mystery(x, w, gain):
+    return x * w, x * gain
+
+
+@pytest.mark.parametrize("backend", ["auto", *BACKENDS])
+def test_a_stand_in_opens_and_refuses_only_when_it_is_needed(backend, tmp_path):
+    policy = pr.load(stand_in(), backend)
+    assert {("warning", "odd"), ("error", "odd")} <= levels(policy)
+    with pytest.raises(
+        pr.PolicyRunnerError, match=r"(?s)'odd' \(custom::Mystery\).*(numpy|onnxruntime): .*functions="
+    ):
+        policy.run(X)
+    np.testing.assert_array_equal(pr.load(stand_in(), backend, outputs=["z"]).run(X)["z"], -X["obs"])
+    policy.save(tmp_path / "saved.onnx")
+    kept = [node for node in onnx.load(tmp_path / "saved.onnx").graph.node if node.name == "odd"]
+    assert kept == [stand_in().graph.node[0]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("declared", "domain"), [("float[N, 4]", "custom."), ("", "custom."), ("", "")])
+def test_a_stand_in_runs_on_a_python_function(backend, declared, domain):
+    policy = pr.load(stand_in(declared, domain), backend, functions={"Mystery": mystery})
+    np.testing.assert_allclose(policy.run(X)["y"], 5 * X["obs"], rtol=1e-6)
+    binding = policy.bind(5)
+    binding.inputs["obs"].copy_from(X["obs"])
+    binding.run()
+    np.testing.assert_allclose(binding.outputs["y"].data, 5 * X["obs"], rtol=1e-6)
+
+
+def test_a_function_that_fails_is_named():
+    with pytest.raises(pr.PolicyRunnerError, match=r"'odd'.*ZeroDivisionError"):
+        pr.load(stand_in(), "numpy", functions={"custom::Mystery": lambda *_, **__: 1 / 0}).run(X)
+
+
+def test_every_unsupported_operator_is_listed_at_load():
+    body = """i = NonMaxSuppression(b, s) p = MaxRoiPool<pooled_shape=[1, 1]>(x, r)"""
+    proto = model(f"(float[1,2,4] b, float[1,1,2] s, float[1,1,4,4] x, float[1,5] r) => (i, p) {{ {body} }}")
+    with pytest.raises(pr.PolicyRunnerError, match=r"(?s)NonMaxSuppression.*MaxRoiPool"):
+        pr.load(proto, "numpy")
+
+
+def test_an_unsupported_type_names_the_tensor():
+    with pytest.raises(pr.PolicyRunnerError, match="'words'"):
+        pr.load(model("(string[1] words) => (string[1] y) { y = Identity(words) }"))
+
+
+def test_nan_weights_are_refused_but_infinite_ones_are_not():
+    text = "(float[N, 2] x) => (int64[N, 1] y) { s = Add(x, w) y = ArgMax<axis=1>(s) }"
+    with pytest.raises(pr.PolicyRunnerError, match="'w' holds NaN"):
+        pr.load(model(text, w=np.float32([0, np.nan])))
+    assert pr.load(model(text, w=np.float32([-np.inf, 0]))).run({"x": [[9, 0]]})["y"].item() == 1
+
+
+def test_the_checker_is_no_gate_unless_strict():
+    proto = mlp(4, 2)
+    for _ in range(2):
+        proto.metadata_props.add(key="twice", value="x")
+    assert ("warning", None) in levels(pr.load(proto))
+    assert pr.load(proto, metadata=False).metadata == {}
+    with pytest.raises(pr.PolicyRunnerError, match="checker"):
+        pr.load(proto, strict=True)
+    assert pr.load(mlp(4, 2, batch=1), strict=True).metadata == {}
+
+
+def test_false_and_symbolic_output_shapes_are_corrected():
+    proto = model("(float[N, 4] x) => (float[1, 9] y, float[A, B] z) { y = Neg(x) z = Abs(x) }")
+    policy = pr.load(proto)
+    assert [spec.shape for spec in policy.outputs] == [("batch", 4)] * 2
+    assert any("declared (1, 9)" in diagnostic.message for diagnostic in policy.diagnostics)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_outputs_that_are_inputs_constants_or_reused(backend):
+    body = "y = Neg(x) z = Identity(y) k = Constant<value_ints=[7]>()"
+    proto = model(
+        f"(float[N, 2] x, float[1] c) => (float[N, 2] x, y, z, c, k) {{ {body} }}", c=np.float32([3])
+    )
+    policy, x = pr.load(proto, backend), normal(3, 2)
+    got = policy.run({"x": x})
+    assert {name: array.tolist() for name, array in got.items()} == {
+        "x": x.tolist(), "y": (-x).tolist(), "z": (-x).tolist(), "c": [3], "k": [7],
+    }  # fmt: skip
+    assert not np.shares_memory(got["x"], x)
+    assert not np.shares_memory(got["y"], got["z"])
+    assert list(policy.bind().outputs) == list(got)
+
+
+def test_local_functions_are_inlined():
+    text = """(float[N, 4] obs) => (float[N, 4] y) { a = custom.Twice(obs) y = custom.Twice(a) }
+        <domain: "custom", opset_import: ["": 13]> Twice (x) => (y) { y = Add(x, x) }"""
+    np.testing.assert_array_equal(pr.load(model(text, 13), "numpy").run(X)["y"], 4 * X["obs"])
+
+
+def test_constants_and_decided_branches_are_folded():
+    body = """k = Mul(w, w) y = If(yes) <then_branch = a () => (p) { p = Add(obs, k) },
+        else_branch = b () => (q) { q = custom.Never(obs) }>"""
+    policy = pr.load(model(f"(float[N, 4] obs) => (y) {{ {body} }}", w=np.float32(3), yes=np.array(True)))
+    assert [node.op_type for node in policy.model.graph] == ["Add"]
+    np.testing.assert_array_equal(policy.run(X)["y"], X["obs"] + 9)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("options", [{"weights": "float16"}, {"activations": "float16"}])
+def test_half_precision_keeps_the_outside(backend, options, tmp_path):
+    proto = mlp(4, 64, 64, 2)
+    policy, exact = pr.load(proto, backend, **options), judge(proto, X)["out"]
+    got = policy.run(X)["out"]
+    assert got.dtype == np.float32
+    assert 1e-6 < np.abs(got - exact).max() < 1e-2
+    policy.save(tmp_path / "half.onnx")
+    assert (tmp_path / "half.onnx").stat().st_size < 0.6 * proto.ByteSize()
+    np.testing.assert_allclose(judge(tmp_path / "half.onnx", X)["out"], got, atol=5e-3)
+
+
+def test_saving_never_overwrites_the_source(tmp_path):
+    onnx.save(mlp(4, 2), tmp_path / "p.onnx")
+    with pytest.raises(pr.PolicyRunnerError, match="one of the inputs"):
+        pr.load(tmp_path / "p.onnx").save(tmp_path / "p.onnx")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Add(x, ghost)", "'ghost'"),
+        ("a = Neg(y) y = Add(x, a)", "cycle"),
+        ("y = Add(x)", "lacks"),
+        ("z = Neg(x)", "'y'"),
+    ],
+)
+def test_a_malformed_graph(body, message):
+    with pytest.raises(pr.PolicyRunnerError, match=message):
+        pr.load(model(f"(float[1] x) => (float[1] y) {{ {body} }}"))
+
+
+def test_a_long_chain_needs_no_recursion():
+    body = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(1201))
+    policy = pr.load(model(f"(float[1, 2] v0) => (v1201) {{ {body} }}"), "numpy")
+    assert policy.run({"v0": [[1, 2]]})["v1201"].tolist() == [[-1, -2]]
