@@ -33,6 +33,11 @@ def run_context(limits: Limits) -> Context:
     return context
 
 
+def current_limits() -> Limits:
+    """The limits of the run in progress, if there is one, or else the usual ones."""
+    return budget.limits if (budget := _BUDGET.get(None)) else Limits.from_environment()
+
+
 def reserve(shape: Iterable[int], dtype: np.dtype[np.generic]) -> None:
     """Call before making an array that can be far larger than an operator's inputs."""
     size = math.prod(map(int, shape)) * dtype.itemsize

@@ -11,7 +11,7 @@ from policyrunner.policies.errors import LimitError, RunError, UnsupportedError
 from policyrunner.policies.graphs import constant, describe, reads, schema_of, subgraphs
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.ops.attributes import arguments_of, check_types
-from policyrunner.policies.ops.budget import run_context
+from policyrunner.policies.ops.budget import current_limits, run_context
 from policyrunner.policies.ops.control import Body
 from policyrunner.policies.ops.functions import expand
 from policyrunner.policies.ops.registry import operator_of
@@ -32,7 +32,7 @@ def kernel(node: ir.Node, limits: Limits | None = None) -> Kernel:
     step = bind_named(node)
 
     def call(*inputs: Array | None) -> Array | tuple[Array, ...]:
-        results = run_context(limits or Limits.from_environment()).run(step, *inputs)
+        results = run_context(limits or current_limits()).run(step, *inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     return call

@@ -67,22 +67,17 @@ class Writer:
         self._inputs = set(part.graph.inputs)
         self._has_batch = any(BATCH in (dims(value) or ()) for value in self._inputs)
         self._names: dict[str, str] = {}
+        self._shapes: dict[ir.Value, Shape | None] = {}
         self._weights: dict[tuple[object, ...], str] = {}
         self._in_use: list[Place] = []
 
     def is_sized(self, value: ir.Value) -> bool:
         """Whether the batch size is all it takes to know a value's shape and type, so that it has a place."""
-        if self.contents(value) is not None:
-            return True
-        if (shape := dims(value)) is None or value.type is None:
-            return False
-        return [size for size in shape if not isinstance(size, int)] in ([], [BATCH] * self._has_batch)
+        return self._known_shape(value) is not None
 
     def shape(self, value: ir.Value) -> Shape:
         """The shape of a sized value."""
-        if (array := self.contents(value)) is not None:
-            return array.shape
-        return tuple(size if isinstance(size, int) else BATCH for size in dims(value) or ())
+        return self._known_shape(value) or ()
 
     def contents(self, value: ir.Value | None) -> Array | None:
         """The contents of a constant."""
@@ -154,6 +149,15 @@ class Writer:
             if (place := self._in_use.pop()).slot and not place.reads:
                 self.layout.release(place.slot)
                 place.slot = None
+
+    def _known_shape(self, value: ir.Value) -> Shape | None:
+        if value not in self._shapes:
+            shape = dims(value) if (array := self.contents(value)) is None else array.shape
+            sizes = tuple(size for size in shape or () if size is not None)
+            symbols = [size for size in sizes if isinstance(size, str)]
+            is_known = sizes == shape and value.type is not None and symbols in ([], [BATCH] * self._has_batch)
+            self._shapes[value] = sizes if is_known else None
+        return self._shapes[value]
 
     def _can_overwrite(self, old: ir.Value, new: ir.Value) -> bool:
         place = self.places.get(old)
