@@ -9,12 +9,14 @@ import numpy as np
 
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract_settings import ContractLike
+from policyrunner.envs.players import describe
+from policyrunner.envs.rollout import schedule
 from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
 from policyrunner.evaluation.contrast import Contrast, contrast, table
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.statistics.intervals import check_share, figure
 from policyrunner.evaluation.workers.job import Job
-from policyrunner.evaluation.workers.running import Runner, schedule
+from policyrunner.evaluation.workers.running import Runner
 from policyrunner.policies.policy import ModelLike
 from policyrunner.tensors.errors import UsageError
 
@@ -73,6 +75,7 @@ def compare(
     deterministic: bool | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[Wrapper] | None = (),
+    atari: bool = False,
     lanes: int | None = None,
     max_steps: int | None = None,
     reuse_envs: bool = False,
@@ -93,7 +96,7 @@ def compare(
     policies = [baseline, *(candidates if isinstance(candidates, list | tuple) else [candidates])]
     if len(policies) < 2:
         raise UsageError("there is no candidate to compare with the baseline; give at least one")
-    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers)
+    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
     jobs = [  # all are checked before any is played
         Job.build(
             policy,
@@ -124,10 +127,8 @@ def _for_each(normalize: Any, count: int) -> list[Any]:
 
 
 def _names(jobs: list[Job]) -> list[str]:
-    """The shortest names that tell the policies apart."""
-    policies = [job.agent.policy for job in jobs]
-    names = [policy.name for policy in policies]
-    for choice in (names, [str(policy.path or policy.name) for policy in policies]):
-        if len(set(choice)) == len(jobs):
-            return choice
+    """The policies' names, numbered if they do not tell them apart."""
+    names = [describe(job.agent)["model"] for job in jobs]
+    if len(set(names)) == len(names):
+        return names
     return [f"{name} #{number}" for number, name in enumerate(names, 1)]

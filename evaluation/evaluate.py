@@ -35,6 +35,7 @@ def evaluate(
     reuse_envs: bool = False,
     info_keys: Sequence[str] = (),
     workers: int | None = 1,
+    ray: str | None = None,
     timeout: float | None = None,
     progress: bool = True,
     render: bool = False,
@@ -61,6 +62,7 @@ def evaluate(
         reuse_envs: Keep each lane's env for its next episode. For envs that are costly to make.
         info_keys: Entries of the last step's `info` to keep for each episode.
         workers: Processes to play on. None takes the cores that are worth their start-up.
+        ray: The address of a running Ray cluster to play on instead, or "auto".
         timeout: Seconds after which an episode is reported as hung.
         progress: Show a bar, if standard error is a terminal.
         render: Show the episodes in a window, one at a time.
@@ -72,7 +74,7 @@ def evaluate(
         PolicyRunnerError: Ahead of the first step if the policy does not fit; later, with the episode's seed.
         KeyboardInterrupt: On Ctrl-C, with the finished episodes as its `result`.
     """
-    seeds, runner = schedule(episodes, seed), Runner(workers, timeout, progress)
+    seeds, runner = schedule(episodes, seed), Runner(workers, timeout, progress, ray)
     source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
     job = Job.build(
         policy,

@@ -55,3 +55,7 @@ ReuseEnvs = Annotated[
 Timeout = Annotated[
     float | None, Option("--timeout", metavar="SECONDS", help="Report an episode that takes longer as hung.")
 ]
+Ray = Annotated[
+    str | None,
+    Option("--ray", metavar="ADDRESS", help="Play on this running Ray cluster: HOST:PORT or auto."),
+]

@@ -48,13 +48,13 @@ def estimate_statistics(
     each round plays with those of all rounds so far, as training did, and the best round's are kept.
     `normalized` makes the agent for given statistics.
     """
-    space = job.agent.observation_space
+    space = job.source.observation_space
     gathered = {
         key: _Moments(paths(space)[key])
         for key, leaf in leaves(space).items()
         if isinstance(leaf, Box) and len(shape_of(leaf)) < 3
     }
-    if not gathered or job.source.agent_spaces:
+    if not gathered:
         return None
     observers = list(gathered.values())
 

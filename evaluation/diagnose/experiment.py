@@ -7,6 +7,8 @@ from typing import Any
 
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract_settings import ContractLike
+from policyrunner.envs.players import agent_for
+from policyrunner.envs.rollout import schedule
 from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
 from policyrunner.evaluation.contrast import contrast
 from policyrunner.evaluation.diagnose.diagnosis import CONFIDENCE, Diagnosis, Trial
@@ -14,7 +16,7 @@ from policyrunner.evaluation.diagnose.estimation import estimate_statistics
 from policyrunner.evaluation.diagnose.hypotheses import Hypothesis, hypotheses
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.workers.job import Job
-from policyrunner.evaluation.workers.running import Runner, schedule
+from policyrunner.evaluation.workers.running import Runner
 from policyrunner.policies.policy import ModelLike
 from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError
 
@@ -37,6 +39,7 @@ def diagnose(
     deterministic: bool = True,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Iterable[Wrapper] | None = (),
+    atari: bool = False,
     lanes: int | None = None,
     max_steps: int | None = None,
     workers: int | None = 1,
@@ -52,26 +55,31 @@ def diagnose(
     if isinstance(policy, Agent):
         raise UsageError("diagnose builds its own agents; give it agent.policy and the agent's options")
     seeds, runner = schedule(episodes, seed), Runner(workers, progress=progress)
-    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers)
+    source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
+    if source.agent_spaces is not None:
+        raise UsageError(f"{source.name} has several agents; wrap it to show one, and diagnose that")
     layers = list(contract) if isinstance(contract, list | tuple) else [contract]
     given = {"normalize": normalize, "contract": layers, "deterministic": deterministic}
-    job = Job.build(policy, source, backend=backend, lanes=lanes, max_steps=max_steps, **given)
+    agent = agent_for(policy, (source.observation_space, source.action_space), backend=backend, **given)
+    job = Job(agent, source, lanes, max_steps)
     baseline = runner.run(job, seeds)
-    experiment = _Experiment(job, given, runner, seeds)
+    experiment = _Experiment(agent, job, given, runner, seeds)
     # The trials are wrong on purpose; what they would warn of says nothing about the policy as given.
     with warnings.catch_warnings(action="ignore", category=PolicyRunnerWarning):
-        for hypothesis in hypotheses(job.agent):
+        for hypothesis in hypotheses(agent):
             experiment.play(hypothesis)
         estimated = experiment.play_estimated()
     return Diagnosis(baseline, experiment.ranked(baseline), experiment.skipped, estimated)
 
 
 class _Experiment:
-    def __init__(self, job: Job, given: dict[str, Any], runner: Runner, seeds: Sequence[int]) -> None:
-        self.job, self.given, self.runner, self.seeds = job, given, runner, seeds
+    def __init__(
+        self, agent: Agent, job: Job, given: dict[str, Any], runner: Runner, seeds: Sequence[int]
+    ) -> None:
+        self.agent, self.job, self.given, self.runner, self.seeds = agent, job, given, runner, seeds
         self.played: dict[Hypothesis, Result] = {}
         self.skipped: dict[str, str] = {}
-        self.fingerprints = {job.agent.fingerprint}
+        self.fingerprints = {agent.fingerprint}
 
     def play(self, hypothesis: Hypothesis) -> None:
         try:
@@ -114,4 +122,6 @@ class _Experiment:
         }
 
     def _agent(self, options: dict[str, Any]) -> Agent:
-        return Job.build(self.job.agent.policy, self.job.source, **options).agent
+        return agent_for(
+            self.agent.policy, (self.agent.observation_space, self.agent.action_space), **options
+        )

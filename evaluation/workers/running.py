@@ -40,17 +40,19 @@ class Runner:
     workers: int | None = 1
     timeout: float | None = None
     progress: bool = True
+    ray: str | None = None  # the address of a cluster to play on instead
 
     def __post_init__(self) -> None:
         if self.workers is not None:
             check_count("workers", self.workers)
         if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
             raise UsageError(f"timeout is {self.timeout!r}; expected a number of seconds above 0")
+        if self.ray is not None and self.workers not in (None, 1):
+            raise UsageError("on Ray, the cluster's CPUs are the workers; give either workers or ray")
 
     def run(self, job: Job, seeds: Sequence[int]) -> Result:
         """Play an episode for each seed. Ctrl-C raises `Interrupted`, with those that had finished."""
         provenance, rows, began = job.provenance(), Rows(), time.perf_counter()
-        doubts: list[str] = []  # of episodes that did not repeat; one says it all
         try:
             with (
                 progress_bar(len(seeds), self.progress) as advance,
@@ -58,30 +60,28 @@ class Runner:
             ):
                 for episode in episodes:
                     rows.add(episode)
-                    if episode.note and not doubts:
-                        doubts.append(episode.note)
                     advance()
         except KeyboardInterrupt:
-            notes = [*job.notes(), *doubts, _CUT_SHORT.format(len(seeds))]
+            notes = [*job.notes(), _CUT_SHORT.format(len(seeds))]
             raise Interrupted(
                 Result.from_rows(rows, provenance, notes, time.perf_counter() - began)
             ) from None
-        return Result.from_rows(rows, provenance, [*job.notes(), *doubts], time.perf_counter() - began)
+        return Result.from_rows(rows, provenance, job.notes(), time.perf_counter() - began)
 
     def _play(self, job: Job, seeds: Sequence[int]) -> Generator[Episode, None, None]:
-        workers = self.workers
+        workers, elsewhere = self.workers, self.timeout is not None or self.ray is not None
         if job.observers or job.source.render_mode == "human":
-            if workers not in (None, 1) or self.timeout is not None:
-                raise UsageError("--record and --render play in this process; leave out workers and timeout")
+            if workers not in (None, 1) or elsewhere:
+                raise UsageError("--record and --render play in this process; drop workers, ray and timeout")
             workers = 1
         if workers is None:
             # Where returns depend on how episodes are shared out, the clock must not decide that.
             shareable = job.source.portable and not job.notes()
             workers = min(cores(), len(seeds)) if shareable else 1
-            if workers > 1 and self.timeout is None:
+            if workers > 1 and not elsewhere:
                 seeds, seconds = yield from _probe(job, seeds)
                 workers = max(1, min(workers, len(seeds), math.floor(seconds / _WORKER_SECONDS)))
-        if workers > 1 or self.timeout is not None:
+        if workers > 1 or elsewhere:
             yield from self._share(job, seeds, workers)
         elif seeds:
             yield from job.play(seeds)
@@ -89,12 +89,19 @@ class Runner:
     def _share(self, job: Job, seeds: Sequence[int], workers: int) -> Iterator[Episode]:
         if not job.source.portable:
             raise UsageError(
-                f"{job.source.name}: workers and timeouts need envs that other processes can make; "
+                f"{job.source.name}: workers, Ray and timeouts need envs that other processes can make; "
                 "give an id, or a function that makes one env"
             )
-        tasks = (Task(job, part) for part in split(seeds, workers))
-        with contextlib.closing(run_tasks(tasks, workers, self.timeout)) as outcomes:
-            for _, outcome in outcomes:
+        with contextlib.ExitStack() as stack:
+            if self.ray is None:
+                tasks = (Task(job, part) for part in split(seeds, workers))
+                outcomes = run_tasks(tasks, workers, self.timeout)
+            else:
+                from policyrunner.evaluation.sweeps import cluster
+
+                cpus = stack.enter_context(cluster.connected(self.ray))
+                outcomes = cluster.run_tasks((Task(job, part) for part in split(seeds, cpus)), self.timeout)
+            for _, outcome in stack.enter_context(contextlib.closing(outcomes)):
                 if isinstance(outcome, PolicyRunnerError):
                     raise outcome
                 yield outcome

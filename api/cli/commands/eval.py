@@ -39,6 +39,7 @@ def command(
         typer.Option("--info", metavar="KEY", help="Keep this entry of each last step's info. Repeatable."),
     ] = None,
     workers: options.Workers = None,
+    ray: options.Ray = None,
     timeout: options.Timeout = None,
     min_return: Annotated[
         float | None, typer.Option(metavar="X", help="Exit with 1 if the mean return is below this.")
@@ -95,6 +96,7 @@ def command(
                 reuse_envs=reuse_envs,
                 info_keys=info_keys or (),
                 workers=workers,
+                ray=ray,
                 timeout=timeout,
                 render=render,
                 video=video,

@@ -1,0 +1,98 @@
+"""`eval`, `compare` and `diagnose`."""
+
+import json
+
+import pytest
+
+import policyrunner as pr
+from tests.evaluation.toys import CARTPOLE, PENDULUM, echo, saved
+from tests.support.cli import run
+
+ECHO = ("--env", "tests.evaluation.toys:Echo", "--backend", "numpy", "--workers", 1, "-n", 8)
+
+
+@pytest.fixture
+def good(tmp_path):
+    return saved(echo(), tmp_path / "good.onnx")
+
+
+@pytest.fixture
+def poor(tmp_path):
+    return saved(echo(0.2), tmp_path / "poor.onnx")
+
+
+def test_eval_prints_the_mean_with_its_interval_the_lengths_and_the_speed():
+    done = run("eval", CARTPOLE, "--env", "CartPole-v1", "--episodes", 3)
+    assert done.code == 0
+    for text in ("mean 500, interval 500 to 500 (95%", "length   mean 500", "steps per second"):
+        assert text in done.out
+
+
+def test_json_is_alone_on_standard_output_and_loads_as_the_saved_result(poor, tmp_path):
+    options = ("--env-kwarg", "trouble=print", "--seed", 2, "--max-steps", 4, "--info", "steps", "--json")
+    done = run("eval", poor, *ECHO, *options, "--out", tmp_path / "r.csv")
+    answer = json.loads(done.out)
+    assert (answer["seeds"], answer["lengths"], answer["backend"]) == (list(range(2, 10)), [4] * 8, "numpy")
+    assert answer["mean"] == pytest.approx(sum(answer["returns"]) / 8)
+    assert answer["info"] == {"steps": [4] * 8}
+    assert "chatter" in done.err
+    (tmp_path / "r.json").write_text(done.out)
+    assert pr.Result.load(tmp_path / "r.json") == pr.Result.load(tmp_path / "r.csv")
+
+
+def test_settings_win_over_the_contract_file_and_wrappers_apply(good, tmp_path):
+    (tmp_path / "c.toml").write_text("[action]\ndecode = 'tanh'\n[inputs.obs]\nscale = 0.0")
+    contract = ("--contract", tmp_path / "c.toml", "--set", "action.decode=clip")
+    wrapper = ("--wrapper", "gymnasium.wrappers:ClipReward(min_reward=1.0, max_reward=2.0)")
+    answer = json.loads(run("eval", good, *ECHO, *contract, *wrapper, "--json").out)
+    used = answer["provenance"]["contract"]
+    assert (used["action"]["decode"], used["inputs"]["obs"]["scale"], answer["mean"]) == ("clip", 0, 10)
+
+
+@pytest.mark.parametrize(("least", "code"), [(-1, 0), (1, 1), ("nan", 2)])
+def test_min_return_is_a_gate(good, least, code):
+    done = run("eval", good, *ECHO, "--min-return", least)
+    assert (done.code, "mean" in done.out) == (code, code < 2)
+
+
+def test_ctrl_c_saves_what_had_finished(good, tmp_path):
+    done = run(
+        "eval", good, *ECHO, "--env-kwarg", "trouble=interrupt", "--lanes", 1, "-o", tmp_path / "r.json"
+    )
+    assert (done.code, done.out) == (130, "")
+    assert pr.Result.load(tmp_path / "r.json").seeds.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ((PENDULUM, "--env", "CartPole-v1"), 1, "pendulum.onnx"),
+        ((CARTPOLE, "--env", "CartPol-v1"), 2, "CartPole"),
+        (("absent.onnx", "--env", "CartPole-v1"), 2, "absent.onnx: no such"),
+        ((__file__, "--env", "CartPole-v1"), 2, "ONNX"),
+        ((CARTPOLE, "--env", "CartPole-v1", "--out", CARTPOLE), 2, "one of the inputs"),
+        ((CARTPOLE, "--env", "CartPole-v1", "--out", "absent/r.json"), 2, "does not exist"),
+        ((CARTPOLE, "--env", "CartPole-v1", "--out", "r.txt"), 2, ".json or .csv"),
+    ],
+)
+def test_bad_input_gives_a_message_and_its_exit_code(arguments, code, message):
+    done = run("eval", *arguments)
+    assert (done.code, done.out) == (code, "")
+    assert message in done.err
+
+
+def test_compare_gates_a_release(good, poor):
+    assert run("compare", poor, good, *ECHO, "--fail-if-worse").code == 0
+    assert run("compare", good, poor, *ECHO).code == 0
+    done = run("compare", good, good, poor, *ECHO, "--fail-if-worse", "--json")
+    assert done.code == 1
+    assert [each["verdict"] for each in json.loads(done.out)["candidates"]] == ["identical", "worse"]
+
+
+def test_the_statistics_that_diagnose_writes_work_as_it_says(tmp_path):
+    policy, file = saved(echo(0.6), tmp_path / "p.onnx"), tmp_path / "estimate.json"
+    env = (*ECHO, "--env-kwarg", "offset=50", "-n", 12, "--json")
+    answer = json.loads(run("diagnose", policy, *env, "--write-statistics", file).out)
+    assert answer["cause"] == "normalization"
+    done = run("compare", policy, policy, *env, "--normalize", "none", "--normalize", file)
+    assert json.loads(done.out)["candidates"][0]["difference"] == answer["trials"][0]["difference"]

@@ -1,0 +1,68 @@
+import json
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import policyrunner as pr
+from tests.evaluation.toys import Echo, echo, saved
+
+pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
+
+
+def test_a_policy_differs_from_itself_by_exactly_nothing():
+    comparison = pr.compare(echo(0.5), echo(0.5), Echo, 10)
+    (found,) = comparison.candidates
+    assert (found.difference, found.interval, found.verdict, found.widest_seeds) == (
+        0,
+        (0, 0),
+        "identical",
+        [],
+    )
+    assert found.name != comparison.baseline_name
+
+
+def test_candidates_get_corrected_paired_intervals_and_their_widest_seeds():
+    comparison = pr.compare(
+        echo(0.5), [echo(0.51), echo(0.0)], env=Echo, episodes=12, seed=5, backend="numpy"
+    )
+    better, worse = comparison.candidates
+    assert (better.verdict, worse.verdict) == ("better", "worse")
+    ours, theirs = worse.result.returns, comparison.baseline.returns
+    assert worse.interval == pytest.approx(
+        tuple(scipy.stats.ttest_rel(ours, theirs).confidence_interval(0.975))
+    )
+    assert worse.widest_seeds == (5 + np.argsort(ours - theirs)[:3]).tolist()
+    assert "corrected for 2 comparisons" in str(comparison)
+    assert f"seed {worse.widest_seeds[0]}: {ours.min():.4g} against" in str(comparison)
+
+
+@pytest.mark.parametrize("episodes", [1, 4])
+def test_a_few_episodes_give_no_verdict(episodes):
+    assert "too few episodes to tell" in str(pr.compare(echo(0.5), echo(), Echo, episodes, backend="numpy"))
+
+
+def test_each_policy_may_have_its_own_statistics_and_is_named_by_its_folder(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+    old, new = (saved(echo(), tmp_path / folder / "model.onnx") for folder in "ab")
+    (statistics := tmp_path / "moments.json").write_text(json.dumps({"mean": [5], "var": [1]}))
+    comparison = pr.compare(old, new, Echo, 8, env_kwargs={"offset": 5}, normalize=[None, statistics])
+    (found,) = comparison.candidates
+    assert (found.name, found.verdict) == (str(new), "better")
+    assert found.result.mean == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"candidates": []}, "no candidate"),
+        ({"normalize": ["a", "b", "c"]}, "3 statistics files for 2 policies"),
+        ({"confidence": 95}, "between 0 and 1"),
+        ({"candidates": [echo(), "absent.onnx"]}, "absent.onnx"),
+    ],
+)
+def test_bad_options_are_refused_before_any_episode(options, message):
+    env = lambda: Echo(trouble="raise", trouble_seed=0)  # noqa: E731
+    with pytest.raises(pr.PolicyRunnerError, match=message):
+        pr.compare(**{"baseline": echo(), "candidates": echo(), "env": env, "backend": "numpy", **options})
