@@ -155,7 +155,9 @@ class Writer:
             shape = dims(value) if (array := self.contents(value)) is None else array.shape
             sizes = tuple(size for size in shape or () if size is not None)
             symbols = [size for size in sizes if isinstance(size, str)]
-            is_known = sizes == shape and value.type is not None and symbols in ([], [BATCH] * self._has_batch)
+            is_known = (
+                sizes == shape and value.type is not None and symbols in ([], [BATCH] * self._has_batch)
+            )
             self._shapes[value] = sizes if is_known else None
         return self._shapes[value]
 

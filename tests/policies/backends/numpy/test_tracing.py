@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from policyrunner.policies.backends.numpy import trace
+from policyrunner.policies.errors import RunError
+from policyrunner.policies.limits import Limits
+from tests.policies.backends.numpy.plans import imported
+from tests.support.models import model
+
+BRANCH = """(bool c, float x) => (float y) {
+    d = Add(x, x)
+    y = If(c) <then_branch = t () => (float a) { [inner] a = Neg(d) }, else_branch = e () => (float b) { b = Abs(d) }>
+}"""
+FEEDS = {"c": np.array(True), "x": np.array(2, np.float32)}
+
+
+def test_every_value_is_kept_and_scalars_stay_arrays():
+    values = trace(imported(model(BRANCH)).graph, FEEDS, limits=Limits())
+    assert values == {"c": True, "x": 2, "d": 4, "y": -4}
+    assert {type(value) for value in values.values()} == {np.ndarray}
+
+
+def test_an_override_reaches_into_subgraphs_and_its_failure_is_named():
+    graph = imported(model(BRANCH)).graph
+    assert (
+        trace(graph, FEEDS, limits=Limits(), override=lambda n: np.square if n.name == "inner" else None)["y"]
+        == 16
+    )
+    with pytest.raises(RunError, match=r"\(If\) failed: node 'inner' \(Neg\) failed"):
+        trace(graph, FEEDS, limits=Limits(), override=lambda n: len if n.name == "inner" else None)
+
+
+def test_a_missing_input_is_named():
+    with pytest.raises(RunError, match="input 'x' was not fed"):
+        trace(imported(model(BRANCH)).graph, {"c": np.array(True)}, limits=Limits())

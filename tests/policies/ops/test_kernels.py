@@ -1,0 +1,163 @@
+"""What is refused at load, what is stopped by a limit, and the corners that the standard's cases miss."""
+
+import numpy as np
+import pytest
+
+from policyrunner.policies.backends.numpy import NumpyBackend
+from policyrunner.policies.errors import LimitError, RunError
+from policyrunner.policies.limits import Limits
+from policyrunner.policies.ops import kernel
+from policyrunner.tensors.allocator import aligned
+from tests.policies.backends.numpy.plans import imported, planned
+from tests.support.models import judge, model, normal
+
+
+def node_of(inputs, line, opset=18):
+    return imported(model(f"({inputs}) => (y) {{ {line} }}", opset)).graph[-1]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "line", "reason"),
+    [
+        ("bfloat16[2] x", "y = Neg(x)", "tensor 'x' has the unsupported type"),
+        ("float[2] x", "y = Cast<to=8>(x)", "unsupported type"),
+        ("int32[2] x", "y = Sqrt(x)", "tensor 'x' is int32"),
+        (
+            "float[2] x, double[2] z",
+            "y = Add(x, z)",
+            "'x' (float32) and 'z' (float64) must have the same type",
+        ),
+        ("float[2] x", "y = Relu<slope=1>(x)", "no attribute 'slope'"),
+        ("float[2] x, int64[2] p", 'y = Pad<mode="mirror">(x, p)', "mode='mirror' is not supported"),
+        ("float[1, 1, 4] x", 'y = MaxPool<kernel_shape=[2], auto_pad="SAME">(x)', "auto_pad='SAME'"),
+        ("float[2] x, float r, bool t", "y = Dropout(x, r, t)", "evaluation mode"),
+        ("float[1, 1, 1] x", 'y = RNN<activations=["Gelu"]>(x, x, x)', "activation 'Gelu'"),
+        ("float[2] x", "y = RandomNormalLike(x)", "does not have this operator"),
+        ("float[2] x", "y = Bernoulli(x)", "RandomUniformLike"),
+        ("float[2] x", "y = custom.Neg(x)", "no such operator"),
+        (
+            "bool c, float[1, 4, 1] x",
+            "y = If(c) <then_branch = t () => (a) { a = DFT(x) }, else_branch = e () => (b) { b = Neg(x) }>",
+            "(DFT)",
+        ),
+    ],
+)
+def test_what_cannot_run_is_declined_with_the_reason(inputs, line, reason):
+    support = NumpyBackend().supports(node_of(inputs, line))
+    assert not support
+    assert reason in support.reason
+
+
+def test_scalars_and_types_are_exact():
+    def run(inputs, line, *arrays):
+        y = kernel(node_of(inputs, line))(*arrays)
+        return type(y), y.dtype.name, y.shape
+
+    codes, zero = np.arange(3, dtype=np.uint8), np.array(0)
+    assert run("uint8[3] x, int64 i", "y = Gather(x, i)", codes, zero) == (np.ndarray, "uint8", ())
+    assert run("uint8[3] x", "y = Shape(x)", codes) == (np.ndarray, "int64", (1,))
+    assert run("uint8[3] x", "y = Concat<axis=0>(x, x)", codes, codes) == (np.ndarray, "uint8", (6,))
+    assert run("int64 x, int64[2] a", "y = Unsqueeze(x, a)", zero, np.array([1, 0])) == (
+        np.ndarray,
+        "int64",
+        (1, 1),
+    )
+
+
+def test_integer_division_by_zero_is_an_error_not_a_zero():
+    with pytest.raises(RunError, match="division by zero"):
+        planned(model("(int64[1] x) => (int64[1] y) { y = Div(x, x) }")).run([np.array([0])])
+
+
+HUGE, COLUMN = np.array([10**6, 10**6]), np.zeros((10**6, 1), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("line", "other"),
+    [
+        ("y = ConstantOfShape(z)", HUGE),
+        ("y = Expand(x, z)", HUGE),
+        ("y = Tile(x, z)", HUGE),
+        ("y = Pad(x, z)", np.tile(HUGE, 2)),
+        ("y = Range(z, far, z)", np.array(1)),
+        ("y = OneHot(x, z, pair)", np.array(10**6)),
+        ("y = Gather<axis=1>(x, z)", np.zeros(10**6, np.int64)),
+        ('y = Resize(x, "", "", z)', HUGE),
+        ("y = Add(x, z)", COLUMN.T),
+        ("y = Div(x, z)", COLUMN.T),
+        ("y = Where(z, x, x)", COLUMN.T > 0),
+        ("y = MatMul(x, z)", COLUMN.T),
+        ('y = Einsum<equation="ij,kl">(x, z)', COLUMN),
+    ],
+)
+def test_a_size_that_blows_up_at_run_time_is_stopped_before_it_is_made(line, other):
+    kind = {"float32": "float"}.get(other.dtype.name, other.dtype.name)
+    signature = f"(float[?, ?] x, {kind}[{', '.join('?' * other.ndim)}] z) => (float[?] y)".replace("[]", "")
+    program = planned(model(f"{signature} {{ {line} }}", far=np.array(10**12), pair=normal(2)))
+    with pytest.raises(LimitError, match=r"node .* over the limit tensor_bytes"):
+        program.run([COLUMN, other])
+
+
+def test_a_batch_that_needs_too_much_is_refused():
+    text = "(float[batch, 4] x) => (float[batch, 4] y) { z = Neg(x) y = Abs(z) }"
+    program, x = planned(model(text), limits=Limits(tensor_bytes=100)), normal(7, 4)
+    with pytest.raises(LimitError, match="a batch of 7 needs: 112 tensor bytes"):
+        program.bind([x], [x.copy()], aligned)
+
+
+def loop(result, start, step, trips="n"):
+    body = f"b (int64 i, bool c, float[?] s) => (bool d, float[?] t) {{ d = Identity(c) t = {step} }}"
+    return f'{result} = Loop({trips}, "", {start}) <body = {body}>'
+
+
+def test_loop_iterations_are_counted_over_a_whole_run_and_afresh_for_the_next():
+    text = f"(int64 n, float[1] x) => (float[1] z) {{ {loop('y', 'x', 'Add(s, x)')} {loop('z', 'y', 'Add(s, x)')} }}"
+    program, one = planned(model(text), limits=Limits(loop_iterations=10)), np.ones(1, np.float32)
+    run = program.bind([np.array(5), one], [z := np.zeros(1, np.float32)], aligned)
+    run()
+    run()
+    assert z == 11
+    with pytest.raises(LimitError, match="loop_iterations=10"):
+        program.run([np.array(6), one])
+
+
+@pytest.mark.parametrize(
+    ("step", "limit"), [("Neg(s)", "loop_iterations"), ("Concat<axis=0>(s, s)", "tensor_bytes")]
+)
+def test_an_endless_loop_ends(step, limit):
+    endless = loop("y", "x", step, trips='""')
+    limits = Limits(loop_iterations=100, tensor_bytes=2**16)
+    with pytest.raises(LimitError, match=f"Loop.* over the limit {limit}="):
+        planned(model(f"(float[1] x) => (y) {{ {endless} }}"), limits=limits).run([normal(1)])
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+def test_a_loop_gathers_what_each_turn_gives(trips):
+    body = "b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] u)"
+    steps = "{ d = Identity(c) t = Mul(s, x) u = Neg(t) }"
+    proto = model(f'(int64 n, float[2] x) => (y, all) {{ y, all = Loop(n, "", x) <body = {body} {steps}> }}')
+    feeds = {"n": np.array(trips), "x": normal(2)}
+    for result, wanted in zip(
+        planned(proto).run(list(feeds.values())), judge(proto, feeds).values(), strict=True
+    ):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_scan_at_opset_8_takes_a_length_for_each_row():
+    body = "b (float[2] s, float[2] e) => (float[2] t, float[2] u) { t = Add(s, e) u = Identity(t) }"
+    line = f"y, all = Scan(n, start, x) <num_scan_inputs = 1, directions = [1], body = {body}>"
+    proto = model(f"(int64[2] n, float[2, 2] start, float[2, 3, 2] x) => (y, all) {{ {line} }}", 8)
+    feeds = {"n": np.array([3, 2]), "start": normal(2, 2), "x": normal(2, 3, 2)}
+    for result, wanted in zip(
+        planned(proto).run(list(feeds.values())), judge(proto, feeds).values(), strict=True
+    ):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+def test_a_product_inside_a_branch_is_batch_invariant():
+    branch = "g () => (float[batch, 64] {0}) {{ {0} = MatMul(x, w) }}"
+    line = f"y = If(c) <then_branch = {branch.format('a')}, else_branch = {branch.format('b')}>"
+    proto = model(f"(bool c, float[batch, 64] x) => (float[batch, 64] y) {{ {line} }}", w=normal(64, 64))
+    program, x = planned(proto, invariant=True), normal(9, 64)
+    alone = [program.run([np.array(True), row[None]])[0][0] for row in x]
+    np.testing.assert_array_equal(program.run([np.array(True), x])[0], alone)
