@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from gymnasium import spaces
-
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract_settings import ContractLike
@@ -85,10 +83,6 @@ def check(
         report = pr.check("ppo.onnx", "CartPole-v1")
         assert report.ok, report
     """
-    if isinstance(env, tuple | list) and len(env) == 2 and all(isinstance(s, spaces.Space) for s in env):
-        observation_space = env[0] if observation_space is None else observation_space
-        action_space = env[1] if action_space is None else action_space
-        env = None
     loaded = as_policy(policy, backend)
     with _collecting(prefix=f"{loaded.name}: ") as told:
         try:

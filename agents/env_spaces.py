@@ -1,6 +1,7 @@
 """The spaces that an `env=` argument stands for."""
 
 import contextlib
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -14,8 +15,11 @@ def spaces_of(
 ) -> tuple[Space | None, Space | None]:
     """The observation and action space of one env, each unless it is given.
 
-    `env` is None, anything with spaces (a vector env too), or an id or a factory, whose env is closed again.
+    `env` is None, anything with spaces (a vector env too), the pair of spaces, or an id or a factory, whose
+    env is closed again.
     """
+    if isinstance(env, tuple | list) and len(env) == 2:
+        env = SimpleNamespace(observation_space=env[0], action_space=env[1])
     if isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
         with contextlib.closing(_make(env)) as made:
             return spaces_of(made, observation_space, action_space)
@@ -25,9 +29,10 @@ def spaces_of(
 def _make(env: Any) -> Any:
     try:
         made = gym.make(env) if isinstance(env, str) else env()
-        made.close  # noqa: B018
     except Exception as error:  # it runs the env's own code
         raise UsageError(f"cannot make the env {env!r}: {error}; make it yourself, and pass that") from error
+    if not hasattr(made, "close"):
+        raise UsageError(f"env: {env!r} gave a {type(made).__name__}; a factory has to return an env")
     return made
 
 

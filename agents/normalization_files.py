@@ -1,11 +1,11 @@
 """Reading observation statistics from wherever training left them."""
 
-import io
+import contextlib
 import json
 import math
 import os
+import re
 import warnings
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from policyrunner.agents.errors import StatisticsError
 from policyrunner.agents.normalization import Moments, Normalization
 from policyrunner.agents.pickles import read_pickle
+from policyrunner.policies.archives import unpack_npz
 from policyrunner.policies.files import as_path, decode, read_bytes
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import PolicyRunnerWarning, did_you_mean
@@ -22,6 +23,9 @@ from policyrunner.tensors.errors import PolicyRunnerWarning, did_you_mean
 MAX_BYTES = 2**28
 _FIELDS = ("mean", "var", "std", "epsilon", "clip_obs")
 _IGNORED = ("count", "ret_rms")
+_USUAL_NAMES = re.compile(
+    r"vec_?norm(alize)?|norm(ali[sz](ation|er))?|obs_?(rms|norm|stats)|stat(s|istics)", re.I
+)
 _FORMS = "give an .npz or .json file with `mean` and `var`, or Stable-Baselines3's vecnormalize.pkl"
 
 
@@ -50,20 +54,15 @@ def read_normalization(given: object) -> Normalization | None:
 
 
 def statistics_beside(model: Path) -> list[Path]:
-    """Files near a model that are named like its statistics."""
-    stem, folder = model.stem.lower(), model.parent
-    try:
-        near = [*folder.iterdir(), *(folder / model.stem).glob("*")]
-    except OSError:
-        return []
-
-    def belongs(name: str) -> bool:
-        rest = name.removeprefix(stem).lstrip("._-")
-        return rest.replace("_", "").startswith(("norm", "vecnorm", "obsrms", "obsnorm", "obsstats", "stats"))
-
-    return sorted(
-        p for p in near if p.suffix.lower() in (".npz", ".json", ".pkl") and belongs(p.name.lower())
-    )
+    """Files named as this model's statistics, or as nobody's in particular. The RL Zoo has a subfolder."""
+    found = []
+    for folder in (model.parent, model.with_suffix("")):
+        with contextlib.suppress(OSError):
+            for file in sorted(folder.iterdir()):
+                rest = file.stem.removeprefix(model.stem).removesuffix(model.stem).strip("._-")
+                if file.suffix.lower() in (".pkl", ".npz", ".json") and _USUAL_NAMES.fullmatch(rest):
+                    found.append(file)
+    return found
 
 
 def _load(path: Path) -> object:
@@ -83,12 +82,8 @@ def _load(path: Path) -> object:
 def _load_npz(data: bytes) -> dict[str, Any]:
     """The arrays of an archive, with names such as `goal/mean` or `goal.mean` nested by entry."""
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise ValueError(f"it unpacks to over {MAX_BYTES:,} bytes")
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            flat = dict(arrays)
-    except Exception as error:  # zipfile, zlib and numpy each have their own ways to refuse
+        flat = unpack_npz(data, MAX_BYTES)
+    except ValueError as error:
         raise StatisticsError(f"this archive cannot be read ({error}); {_FORMS}") from None
     nested: dict[str, Any] = {}
     for name, array in flat.items():

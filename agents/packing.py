@@ -1,6 +1,7 @@
 """Saving the decision graph as one ONNX file that any runtime drives correctly."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,7 +91,7 @@ def pack(
         pr.pack("ppo.onnx", "HalfCheetah-v5", "cheetah.onnx", normalize="vecnormalize.pkl")
     """
     recipe = settle(policy, env, (observation_space, action_space), backend, normalize, contract, True)
-    statistics = [normalize] if isinstance(normalize, str | Path) else []
+    statistics = [normalize] if isinstance(normalize, str | os.PathLike) else []
     sources = [*recipe.policy.files, *statistics, *contract_files(contract)]
     path = None if output is None else check_output(output, sources)
     masked = _wants_mask_input(recipe)
@@ -124,10 +125,11 @@ def _is_packed(recipe: Recipe) -> bool:
 def _exported(recipe: Recipe, decision: Decision, masked: bool) -> onnx.ModelProto:
     model = export_rows(decision.model)
     for message in _messages(model):  # where exporters leave stack traces and file names
-        for name in {"doc_string", "metadata_props"} & message.DESCRIPTOR.fields_by_name.keys():
-            message.ClearField(name)
-    for node in (message for message in _messages(model) if isinstance(message, onnx.NodeProto)):
-        node.name = ""
+        for name in ("doc_string", "metadata_props"):
+            if hasattr(message, name):
+                message.ClearField(name)
+        if isinstance(message, onnx.NodeProto):
+            message.ClearField("name")
     model.producer_name, model.producer_version, model.graph.name = PRODUCER, "", "policy"
     kept = {key: text for key, text in recipe.policy.metadata.items() if not _LOCAL_PATH.search(text)}
     if recipe.contract.joints.env:  # the file now speaks the env's order, which its old lists do not

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.contract import Action
 from policyrunner.agents.decision.choices import Choosers, argmax, logits_behind, masked
-from policyrunner.agents.decision.draft import Draft, joint_order, shape, size, upstream
+from policyrunner.agents.decision.draft import GraphDraft, joint_order, shape, size, upstream
 from policyrunner.agents.decision.status import FINITE, NAN_REMEDY, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.spaces import Space, branches, shape_of, size_of, starts
@@ -26,7 +26,7 @@ class Decoded:
     unclipped: ir.Value | None = None  # flat flags, where clipping can occur
 
 
-def decode(draft: Draft, status: Status, key: str, space: Space, allowed: ir.Value | None) -> Decoded:
+def decode(draft: GraphDraft, status: Status, key: str, space: Space, allowed: ir.Value | None) -> Decoded:
     """Add the nodes for one leaf. `allowed` is that leaf's part of the mask."""
     if isinstance(space, spaces.Box):
         return _Continuous(draft, status, key, space).decoded()
@@ -36,7 +36,7 @@ def decode(draft: Draft, status: Status, key: str, space: Space, allowed: ir.Val
 class _Head:
     """The numbers of an output that belong to one leaf."""
 
-    def __init__(self, draft: Draft, status: Status, key: str, space: Space) -> None:
+    def __init__(self, draft: GraphDraft, status: Status, key: str, space: Space) -> None:
         self.draft = draft
         self.status = status
         self.space = space

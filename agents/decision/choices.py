@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.agents.decision.draft import Draft, shape, size
+from policyrunner.agents.decision.draft import GraphDraft, shape, size
 from policyrunner.policies.graphs import attribute, constant, dtype_of, static_shape
 from policyrunner.policies.ops import kernel
 from policyrunner.tensors import Array
@@ -14,14 +14,14 @@ _MOVES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose",
 _MAX_MOVES = 32
 
 
-def masked(draft: Draft, scores: ir.Value, allowed: ir.Value) -> ir.Value:
+def masked(draft: GraphDraft, scores: ir.Value, allowed: ir.Value) -> ir.Value:
     """Scores whose maximum is an allowed one, even where all of those are -inf."""
     scores = draft.floating(scores)
     floor = draft.op("Max", scores, draft.numbers(np.finfo(dtype_of(scores)).min, scores))
     return draft.op("Where", draft.reshape(allowed, shape(scores)), floor, draft.numbers(-np.inf, scores))
 
 
-def argmax(draft: Draft, scores: ir.Value, branches: Sequence[int]) -> ir.Value:
+def argmax(draft: GraphDraft, scores: ir.Value, branches: Sequence[int]) -> ir.Value:
     """The index of the best score of each branch."""
     if len(set(branches)) == 1:
         groups = [np.arange(sum(branches)).reshape(len(branches), -1)]
@@ -61,7 +61,7 @@ class Choosers:
         covered = sum(self._found[node].size for node in self._places)
         self.complete = covered == len(branches)  # then every index is in range, and can be masked
 
-    def enforce(self, draft: Draft, allowed: ir.Value) -> None:
+    def enforce(self, draft: GraphDraft, allowed: ir.Value) -> None:
         """Make each of them choose among what `allowed`, which is flat, allows."""
         for node, places in self._places.items():
             assert node.inputs[0] is not None

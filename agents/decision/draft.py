@@ -40,26 +40,16 @@ def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
 
 
 def joint_order(joints: Joints, starts: Sequence[int] | None, total: int, *, to_model: bool) -> Array:
-    """For each of `total` numbers on one side, its place on the other."""
+    """For each of `total` numbers on one side, its place on the other. Inference has checked the names."""
     order = np.arange(total)
-    if not starts or joints.model is None or joints.env is None:
-        return order
-    for side, names, others in (("model", joints.model, joints.env), ("env", joints.env, joints.model)):
-        if twice := sorted({name for name in names if names.count(name) > 1}):
-            raise ContractError(f"joints.{side} names {twice} more than once; give each joint its own name")
-        if missing := [name for name in others if name not in names]:
-            raise ContractError(f"joints.{side} lacks {missing}; both sides must name the same joints")
     wanted, given = (joints.model, joints.env) if to_model else (joints.env, joints.model)
-    for start, limit in zip(sorted(starts), [*sorted(starts)[1:], total], strict=True):
-        if start + len(given) > limit:
-            raise ContractError(
-                f"{len(given)} joints do not fit between {start} and {limit}; correct joints_at"
-            )
-        order[start : start + len(given)] = [start + given.index(name) for name in wanted]
+    if wanted and given and wanted != given:
+        for start in starts or ():
+            order[start : start + len(given)] = [start + given.index(name) for name in wanted]
     return order
 
 
-class Draft(Builder):
+class GraphDraft(Builder):
     """The model for one agent, the contract to carry out, and the inputs added so far."""
 
     def __init__(self, model: Model, contract: Contract, deterministic: bool) -> None:

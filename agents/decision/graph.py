@@ -10,7 +10,7 @@ import onnx_ir as ir
 from policyrunner.agents.contract import Contract, Input
 from policyrunner.agents.decision import memory
 from policyrunner.agents.decision.actions import Decoded, decode
-from policyrunner.agents.decision.draft import Draft, shape, size, upstream
+from policyrunner.agents.decision.draft import GraphDraft, shape, size, upstream
 from policyrunner.agents.decision.observations import Observations
 from policyrunner.agents.decision.status import Status, Watch
 from policyrunner.agents.errors import ContractError, MismatchError
@@ -79,7 +79,7 @@ class _Writer:
         self.model = model
         self.contract = contract
         self.leaves = leaves(contract.action_space)
-        self.draft = Draft(model, contract, deterministic)
+        self.draft = GraphDraft(model, contract, deterministic)
         self.status = Status(self.draft)
         self.observations = Observations(self.draft, self.status, contract.observation_space, normalization)
         self.states = memory.States(self.draft, self.status, self.leaves)
@@ -143,6 +143,10 @@ class _Writer:
         for name in [name for name, role in roles.items() if role == "observation"]:
             with self._part(f"inputs.{name}"):
                 self._feed(name, self.observations.prepare(name))
+        if "observation" not in roles.values():
+            self.problems.append(
+                "no input is fed the observation; set inputs.TENSOR.role=observation for one"
+            )
         with self._part("mask"):
             allowed = self._mask(masked)
         for name in [name for name, role in roles.items() if role != "observation"]:

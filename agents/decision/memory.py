@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from policyrunner.agents.contract import Input
 from policyrunner.agents.decision.actions import Decoded
-from policyrunner.agents.decision.draft import Draft, shape, size
+from policyrunner.agents.decision.draft import GraphDraft, shape, size
 from policyrunner.agents.decision.status import FINITE, NAN_REMEDY, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.spaces import INDEX_TYPES, Space, branches
@@ -20,7 +20,7 @@ ROLES = ("memory", "previous_action", "first_step", "step")
 class States:
     """A graph input for each state, and the value that follows it."""
 
-    def __init__(self, draft: Draft, status: Status, leaves: Mapping[str, Space]) -> None:
+    def __init__(self, draft: GraphDraft, status: Status, leaves: Mapping[str, Space]) -> None:
         self.draft = draft
         self.status = status
         self.leaves = leaves
@@ -31,7 +31,9 @@ class States:
         draft, fed, target = self.draft, self.draft.contract.inputs[name], self.draft.model_inputs[name]
         counts = fed.role in ("first_step", "step")
         dtype = np.dtype(np.int64) if counts else dtype_of(target)
-        state = draft.input(f"state_in.{len(self.inputs)}", dtype, (1,) if counts else shape(target))
+        # Without the model's batch axis, wherever that lies, or any other of length 1.
+        sizes = () if counts else tuple(n for n in shape(target) if n != 1)
+        state = draft.input(f"state_in.{len(self.inputs)}", dtype, sizes or (1,))
         self.inputs[name] = state
         if not counts:
             return state

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from gymnasium import spaces
 
 from policyrunner.agents.contract import Input
-from policyrunner.agents.decision.draft import Draft, joint_order, shape, size
+from policyrunner.agents.decision.draft import GraphDraft, joint_order, shape, size
 from policyrunner.agents.decision.status import FINITE, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.normalization import Normalization
@@ -23,7 +23,7 @@ class Observations:
     """Adds a graph input for each leaf that is used, and prepares the model's inputs from them."""
 
     def __init__(
-        self, draft: Draft, status: Status, space: Space, normalization: Normalization | None
+        self, draft: GraphDraft, status: Status, space: Space, normalization: Normalization | None
     ) -> None:
         self.draft = draft
         self.status = status

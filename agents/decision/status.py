@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from policyrunner.agents.decision.draft import Draft, size
+from policyrunner.agents.decision.draft import GraphDraft, size
 from policyrunner.policies.graphs import constant, describe, dtype_of, reads, subgraphs
 from policyrunner.tensors import Array
 
@@ -48,7 +48,7 @@ class Watch:
 class Status:
     """Gathers checks. Of several that fail, the one added first is reported."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: GraphDraft) -> None:
         self.draft = draft
         self.watches: list[Watch] = []
         self._values: list[ir.Value] = []

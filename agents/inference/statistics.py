@@ -1,17 +1,10 @@
 """Observation statistics that do not fit, would be applied twice, or lie unused."""
 
-import contextlib
-import re
 import shlex
-from pathlib import Path
 
 from policyrunner.agents.draft import Draft, setting
 from policyrunner.agents.normalization import Normalization
-
-_STATISTICS = re.compile(
-    r"(vec_?norm(alize)?|norm(ali[sz](ation|er))?|obs_?(rms|norm|stats)|stat(s|istics))", re.I
-)
-_SUFFIXES = (".pkl", ".npz", ".json")
+from policyrunner.agents.normalization_files import statistics_beside
 
 
 def check_statistics(draft: Draft, statistics: Normalization | None) -> None:
@@ -25,11 +18,11 @@ def check_statistics(draft: Draft, statistics: Normalization | None) -> None:
             draft.policy.path
             and not is_settled
             and not draft.is_packed
-            and (found := _beside(draft.policy.path))
+            and (found := statistics_beside(draft.policy.path))
         ):
             draft.warn(
-                f"{found[0].name} lies beside the model, but no statistics are used; if training normalised its "
-                f"observations, add --normalize {shlex.quote(str(found[0]))} (normalize= in Python)"
+                f"{found[0].name} lies beside the model, but no statistics are used; if training "
+                f"normalised, add --normalize {shlex.quote(str(found[0]))} (normalize= in Python)"
             )
         return
     for index, problem in enumerate(statistics.problems(draft.contract)):
@@ -40,15 +33,3 @@ def check_statistics(draft: Draft, statistics: Normalization | None) -> None:
                 f"the graph already starts by normalising input {name!r}, so {statistics} would normalise it "
                 f"twice; leave the statistics out, or {setting(f'inputs.{name}', normalize=False)}"
             )
-
-
-def _beside(model: Path) -> list[Path]:
-    """Files named as this model's statistics, or as nobody's in particular. The RL Zoo has a subfolder."""
-    found = []
-    for folder in (model.parent, model.with_suffix("")):
-        with contextlib.suppress(OSError):
-            for file in sorted(folder.iterdir()):
-                rest = file.stem.removeprefix(model.stem).removesuffix(model.stem).strip("._-")
-                if file.suffix.lower() in _SUFFIXES and _STATISTICS.fullmatch(rest):
-                    found.append(file)
-    return found

@@ -33,13 +33,16 @@ def test_rows_are_the_model_s_answers_and_the_same_bits_in_any_batch(backend):
 
 def test_the_spaces_come_from_an_env_a_vector_env_an_id_or_a_factory():
     env = gym.make("CartPole-v1")
-    for given in (env, gym.make_vec("CartPole-v1", 3), "CartPole-v1", lambda: env):
+    pair = env.observation_space, env.action_space
+    for given in (env, gym.make_vec("CartPole-v1", 3), "CartPole-v1", lambda: env, pair):
         driver = pr.Agent(mlp(4, 2), given, backend="numpy", contract="action.decode=argmax")
         assert (driver.observation_space, driver.action_space) == (env.observation_space, Discrete(2))
 
 
 @pytest.mark.parametrize(
-    "arguments", [{"env": "Nowhere-v0"}, {"env": 3}, {"action_space": 2}, {"seed": -1}], ids=str
+    "arguments",
+    [{"env": "Nowhere-v0"}, {"env": 3}, {"env": list}, {"action_space": 2}, {"seed": -1}],
+    ids=str,
 )
 def test_arguments_that_cannot_work(arguments):
     with pytest.raises(UsageError):

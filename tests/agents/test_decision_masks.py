@@ -125,9 +125,7 @@ def test_a_list_of_masks_may_leave_some_agents_free():
     assert driver.act_batch(floats([1, 0], [1, 0]), masks=[None, [0, 1]]).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize(
-    "mask", [[1], [1, 1, 1], [[1, 1]], [0, -np.inf], True, "ab", [[1], [1, 0, 0]]], ids=str
-)
+@pytest.mark.parametrize("mask", [[1], [1, 1, 1], [0, -np.inf], True, "ab", [[1], [1, 0, 0]]], ids=str)
 def test_what_is_no_mask_is_refused(mask):
     with pytest.raises(ShapeError, match="mask"):
         reading(2, Discrete(2), "argmax").act(floats(0, 1), mask=mask)

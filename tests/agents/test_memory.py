@@ -105,8 +105,8 @@ def test_what_each_role_is_fed_over_two_episodes(settings, expected):
         driver.reset()
 
 
-def test_a_memory_of_several_steps_asks_for_its_window():
-    with pytest.raises(MismatchError, match="window"):
+def test_a_window_that_does_not_fill_the_input_is_refused():
+    with pytest.raises(MismatchError, match=r"shape \(1, 3\)"):
         side_input(3, "role=memory", "output=z", "window=2")
 
 

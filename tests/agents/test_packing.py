@@ -1,0 +1,131 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+import policyrunner as pr
+from policyrunner.agents import packing
+from policyrunner.agents.errors import MismatchError
+from policyrunner.tensors.errors import FileError
+from tests.agents.driving import ADDER, ADDER_SETTINGS, echo, floats, free
+from tests.support import cli
+from tests.support.models import judge, mlp, model, normal
+
+pytestmark = pytest.mark.filterwarnings("error::policyrunner.tensors.errors.PolicyRunnerWarning")
+
+NETWORK = mlp(3, 8, 1, last="Tanh", batch=1, opset=11)
+PENDULUM = {"env": "Pendulum-v1", "normalize": ([0, 0, 1], [1, 1, 4]), "contract": "action.decode=rescale"}
+
+
+def names(packed):
+    return [spec.name for spec in packed.inputs], [spec.name for spec in packed.outputs]
+
+
+def test_raw_observations_in_and_final_actions_out(tmp_path):
+    packed, obs = pr.pack(NETWORK, output=tmp_path / "out.onnx", **PENDULUM), normal(9, 3)
+    expected = [
+        2 * judge(NETWORK, {"obs": (row[None] - floats(0, 0, 1)) / floats(1, 1, 2)})["out"][0] for row in obs
+    ]
+    assert names(packed) == (["obs"], ["action"])
+    onnx.checker.check_model(packed.path, full_check=True)
+    assert judge(packed.path, {"obs": obs})["action"] == pytest.approx(np.array(expected), abs=1e-5)
+    for again in (
+        pr.Agent(packed.path, backend="numpy"),
+        pr.Agent(packed.path, "Pendulum-v1", backend="numpy"),
+    ):
+        assert again.act_batch(obs) == pytest.approx(np.array(expected), abs=1e-5)
+
+
+def test_packing_twice_changes_nothing():
+    once = pr.pack(NETWORK, **PENDULUM).model
+    repeats = [
+        pr.pack(NETWORK, **PENDULUM),
+        pr.pack(once),
+        pr.pack(once, "Pendulum-v1", normalize=PENDULUM["normalize"]),
+    ]
+    assert [packed.model.SerializeToString() for packed in repeats] == [once.SerializeToString()] * 3
+
+
+def test_memory_travels_through_state_tensors_with_the_batch_first():
+    packed = pr.pack(ADDER, observation_space=free(1), action_space=free(1), contract=ADDER_SETTINGS)
+    assert names(packed) == (["obs", "state_in.0"], ["action", "state_out.0"])
+    feeds = {"obs": floats([1], [2]), "state_in.0": floats([10], [20])}
+    assert judge(packed.model, feeds)["state_out.0"].ravel().tolist() == [11, 22]
+    again = pr.Agent(packed.model, backend="numpy")
+    assert [again.act(floats(1)).item() for _ in range(3)] == [1, 2, 3]
+    assert pr.pack(packed.model).model == packed.model
+
+
+def test_nested_spaces_a_mask_and_a_start():
+    spaces = {
+        "observation_space": Dict(a=free(4), b=Tuple([free(1)])),
+        "action_space": Dict(pick=MultiDiscrete([2, 2], start=[5, 0]), push=Box(-1, 1, (1,))),
+    }
+    action = {
+        "pick": {"output": "y", "offset": 0, "decode": "argmax"},
+        "push": {"output": "y", "offset": 4, "decode": "clip"},
+    }
+    packed = pr.pack(echo(5), **spaces, contract=[{"action": action}, "inputs.x.keys=a,b.0", "mask.use=true"])
+    assert names(packed) == (["obs.a", "obs.b.0", "mask"], ["action.pick", "action.push"])
+    obs, mask = floats([0, 1, 0, 1]), np.array([[1, 1, 1, 0]], bool)
+    plain = judge(packed.model, {"obs.a": obs, "obs.b.0": floats([7]), "mask": mask})
+    again = pr.Agent(packed.model, backend="numpy").act_batch({"a": obs, "b": ([[7]],)}, masks=mask)
+    assert [plain["action.pick"].tolist(), plain["action.push"].tolist()] == [[[6, 0]], [[1]]]
+    assert [again["pick"].tolist(), again["push"].tolist()] == [[[6, 0]], [[1]]]
+    assert pr.pack(packed.model).model == packed.model
+
+
+def test_local_paths_are_dropped():
+    source = mlp(4, 2)
+    source.graph.node[0].doc_string = source.doc_string = 'File "/home/secret/train.py", line 3'
+    source.graph.node[0].metadata_props.add(key="stack_trace", value="/home/secret/train.py")
+    notes = {
+        "run_path": r"C:\secret\run",
+        "note": "from ~/secret",
+        "site": "https://example.org/a/b",
+        "hz": "50",
+    }
+    onnx.helper.set_model_props(source, notes)
+    packed = pr.pack(source, "CartPole-v1", contract="action.decode=argmax").model
+    assert b"secret" not in packed.SerializeToString()
+    assert [entry.key for entry in packed.metadata_props] == ["site", "hz", "policyrunner.contract"]
+
+
+def test_a_file_that_differs_from_its_source_is_not_written(tmp_path, monkeypatch):
+    wrong = model(
+        "(float[batch, 3] obs) => (float[batch, 1] action) { action = ReduceMax(obs, axes) }", axes=[1]
+    )
+    monkeypatch.setattr(packing, "export_rows", lambda _: wrong)
+    with pytest.raises(MismatchError, match="differs from the source"):
+        pr.pack(NETWORK, output=tmp_path / "out.onnx", **PENDULUM)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("victim", ["model.onnx", "statistics.json", "contract.toml"])
+def test_no_input_is_overwritten(tmp_path, monkeypatch, victim):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(echo(2), "model.onnx")
+    (tmp_path / "statistics.json").write_text('{"mean": [0, 0], "var": [1, 1]}')
+    (tmp_path / "contract.toml").write_text('action.decode = "argmax"\naction_space = "Discrete(2)"')
+    with pytest.raises(FileError, match="one of the inputs"):
+        pr.pack(
+            "model.onnx",
+            None,
+            victim,
+            observation_space=free(2),
+            normalize="statistics.json",
+            contract="contract.toml",
+        )
+
+
+def test_the_command(tmp_path):
+    onnx.save(mlp(4, 2), source := tmp_path / "a.onnx")
+    done = cli.run("pack", source, "--env", "CartPole-v1", "-o", tmp_path / "b.onnx", "--json")
+    assert done.code == 0
+    assert json.loads(done.out)["outputs"] == [{"name": "action", "dtype": "int64", "shape": ["batch"]}]
+    assert pr.Agent(tmp_path / "b.onnx", backend="numpy").action_space == Discrete(2)
+    assert "action: int64 (batch,)" in cli.run("pack", tmp_path / "b.onnx", "-o", tmp_path / "c.onnx").out
+    assert cli.run("pack", source, "--env", "Pendulum-v1", "-o", tmp_path / "d.onnx").code == 1
+    assert not (tmp_path / "d.onnx").exists()
