@@ -1,0 +1,121 @@
+"""What is in a model file."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from policyrunner.policies.analysis import Analysis
+from policyrunner.policies.backends.compiler import Placement
+from policyrunner.policies.backends.registry import BackendLike
+from policyrunner.policies.diagnostics import Diagnostic, Level
+from policyrunner.policies.errors import LimitError, ModelError
+from policyrunner.policies.importer import blaming
+from policyrunner.policies.inspection import layers
+from policyrunner.policies.inspection.facts import Inspection, Tensor
+from policyrunner.policies.inspection.meaning import explained
+from policyrunner.policies.model import Model
+from policyrunner.policies.policy import ModelLike, Options, Policy, as_policy
+from policyrunner.policies.source import Source, read_source
+from policyrunner.tensors.errors import PolicyRunnerError
+
+__all__ = ["Inspection", "inspect"]
+
+
+def inspect(policy: ModelLike, *, backend: BackendLike | None = None) -> Inspection:
+    """Describe a model: its tensors and their meaning, its layers, its weights and who runs what.
+
+        found = pr.inspect("ppo.onnx")
+        print(found)
+        found.weights, found.memories, found.to_html("ppo.html")
+
+    It also opens models that cannot run, and says why in `diagnostics`. For the importer's options, pass
+    a `Policy`: `pr.inspect(pr.load("ppo.onnx", weights="float16"))`.
+    """
+    if isinstance(policy, Policy):
+        return _study(as_policy(policy, backend))
+    options = Options(backend or "auto")
+    return open_and_inspect(read_source(policy, options.importing.limits), options)[1]
+
+
+def open_and_inspect(source: Source, options: Options) -> tuple[Policy | None, Inspection]:
+    """The policy and its description. A file that the importer refuses is described as it declares itself."""
+    try:
+        policy = Policy(source, options)
+    except ModelError as error:
+        if isinstance(error, LimitError) or not source.proto.graph.node:
+            raise
+        with blaming(source.name):
+            model = ir.serde.deserialize_model(source.proto)
+            found = _describe(source, model, None, [], sound=False)
+        return None, replace(found, diagnostics=[Diagnostic(Level.ERROR, str(error))], fault=str(error))
+    return policy, _study(policy)
+
+
+def _study(policy: Policy) -> Inspection:
+    """Each step adds what it can, and one that fails becomes a diagnostic and leaves the rest be."""
+    one_row, analysis, remarks = _analyse(policy)
+    try:
+        diagnostics = policy.diagnostics
+        inputs, outputs = (
+            [Tensor(s.name, str(s.dtype), s.shape) for s in side] for side in (policy.inputs, policy.outputs)
+        )
+    except LimitError:
+        raise
+    except PolicyRunnerError as error:
+        diagnostics, inputs, outputs = [Diagnostic(Level.ERROR, str(error))], None, None
+    with blaming(policy.name):
+        found = _describe(policy.source, policy.model, one_row, _parts(policy), sound=True)
+    if one_row and inputs and outputs:  # the true shapes, with the batch axis named
+        found = replace(found, inputs=inputs, outputs=outputs)
+    diagnostics = sorted([*diagnostics, *remarks], key=lambda diagnostic: list(Level).index(diagnostic.level))
+    found = replace(found, diagnostics=diagnostics, fault=_fault(policy))
+    return explained(found, analysis) if analysis else found
+
+
+def _analyse(policy: Policy) -> tuple[Model | None, Analysis | None, list[Diagnostic]]:
+    one_row = None
+    try:
+        one_row = policy.one_row()
+        with blaming(policy.name):
+            return one_row, Analysis(one_row), []
+    except LimitError:
+        raise
+    except PolicyRunnerError as error:
+        cause = str(error).removeprefix(f"{policy.name}: ")
+        return one_row, None, [Diagnostic(Level.COMMENT, f"the tensors' meaning was not worked out: {cause}")]
+
+
+def _parts(policy: Policy) -> list[Placement]:
+    try:
+        return policy.placement()
+    except PolicyRunnerError:  # the diagnostics say why
+        return []
+
+
+def _fault(policy: Policy) -> str | None:
+    try:
+        policy.refuse_faults()
+    except ModelError as error:
+        return str(error)
+    return None
+
+
+def _describe(
+    source: Source, model: ir.Model, one_row: Model | None, parts: list[Placement], *, sound: bool
+) -> Inspection:
+    proto, graph = source.proto, model.graph
+    return Inspection(
+        source=source.name,
+        files=source.files,
+        sha256=source.sha256,
+        ir_version=proto.ir_version,
+        opsets={str(opset.domain or "ai.onnx"): opset.version for opset in proto.opset_import},
+        producer=f"{proto.producer_name} {proto.producer_version}".strip(),
+        metadata={str(key): str(value) for key, value in model.metadata_props.items()},
+        diagnostics=[],
+        inputs=[layers.tensor(value) for value in graph.inputs if not value.is_initializer()],
+        outputs=[layers.tensor(value) for value in graph.outputs],
+        layers=list(layers.layers(graph, one_row.graph if one_row else None, parts)),
+        constants=list(layers.constants(model, with_values=sound)),
+        parts=parts,
+    )

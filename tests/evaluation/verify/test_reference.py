@@ -1,0 +1,101 @@
+"""`verify --reference`, on files whose actions come from a plain onnxruntime call."""
+
+import numpy as np
+import pytest
+
+import policyrunner as pr
+from tests.evaluation.verify.test_verify import CARTPOLE, PENDULUM
+from tests.support import cli, models
+from tests.support.models import judge, normal
+
+pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.tensors.errors.PolicyRunnerWarning")
+
+OBS = normal(20, 4)
+ACTIONS = judge(CARTPOLE, {"obs": OBS})["logits"].argmax(1)
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def run(model, env=None, *, options=None, **arrays):
+        np.savez(tmp_path / "reference.npz", **arrays)
+        return pr.verify(
+            model, env, reference=tmp_path / "reference.npz", backends=["numpy"], samples=8, **options or {}
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("env", [None, "CartPole-v1"])
+def test_the_trainers_actions_pass_and_altered_ones_are_counted(verify, env):
+    assert verify(CARTPOLE, env, obs=OBS, action=ACTIONS).ok
+    altered = np.where(np.arange(20) >= 15, 1 - ACTIONS, ACTIONS)
+    found = verify(CARTPOLE, env, obs=OBS, action=altered)
+    assert (found.ok, found.reference[0].changed, found.reference[0].worst) == (False, 0.25, "step 15")
+    assert found.backends[0].agrees
+    assert "--normalize" in str(found)
+
+
+def test_actions_saved_as_a_column_of_floats_are_read_alike(verify):
+    assert verify(
+        CARTPOLE, "CartPole-v1", obs=OBS.astype(np.float64), action=ACTIONS[:, None].astype(np.float32)
+    ).ok
+
+
+def test_continuous_actions_are_compared_after_normalising_and_rescaling(verify):
+    obs = normal(20, 3)
+    arrays = {"obs": obs, "action": 2 * judge(PENDULUM, {"obs": (obs - 1) / 2})["action"]}
+    statistics = {"mean": np.ones(3), "var": np.full(3, 4.0), "epsilon": 0}
+    assert verify(PENDULUM, "Pendulum-v1", options={"normalize": statistics}, **arrays).ok
+    assert not verify(PENDULUM, "Pendulum-v1", **arrays).ok
+
+
+def test_masks_apply(verify):
+    mask = np.eye(2, dtype=bool)[1 - ACTIONS]
+    assert verify(CARTPOLE, obs=OBS, mask=mask, action=1 - ACTIONS).ok
+
+
+def test_dict_observations_are_read_by_key(verify):
+    model = models.model(
+        "(float[N, 2] a, float[N, 2] b) => (int64[N] y) { d = Sub(a, b) y = ArgMax<axis=1, keepdims=0>(d) }"
+    )
+    a, b = OBS[:, :2], OBS[:, 2:]
+    assert verify(model, **{"obs/b": b, "obs/a": a}, action=(a - b).argmax(1)).ok
+
+
+def test_memory_runs_on_until_an_episode_starts(verify):
+    model = models.model(
+        """(float[N, 1] obs, float[N, 1] sum) => (float[N, 1] y, float[N, 1] next) {
+            next = Add(sum, obs) y = Neg(next) }"""
+    )
+    options = {"contract": ["inputs.sum.output=next", "action.output=y", "action_space=Box(-9, 9, (1,))"]}
+    arrays = {"obs": np.ones((5, 1), np.float32), "action": -np.float32([[1], [2], [3], [1], [2]])}
+    assert verify(model, options=options, episode_start=[1, 0, 0, 1, 0], **arrays).ok
+    assert verify(model, options=options, **arrays).reference[0].changed == 0.4
+
+
+def test_it_reads_what_eval_records(tmp_path):
+    file, common = tmp_path / "steps.npz", [PENDULUM, "--env", "Pendulum-v1", "--backend", "numpy"]
+    assert cli.run("eval", *common, "--episodes", 2, "--max-steps", 10, "--record", file).code == 0
+    done = cli.run("verify", *common, "--reference", file, "--samples", 8)
+    assert done.code == 0
+    assert "Against the trainer's actions" in done.out
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"observations": OBS, "action": ACTIONS}, "no array 'obs'"),
+        ({"obs": OBS}, "no array 'action'"),
+        ({"obs": OBS, "action": ACTIONS[:5]}, "differ in length"),
+        ({"obs": OBS[:0], "action": ACTIONS[:0]}, "not rows of numbers"),
+        ({"obs": OBS[:, :3], "action": ACTIONS}, "does not fit"),
+        ({"obs": OBS.reshape(20, 2, 2), "action": ACTIONS}, "does not fit"),
+        ({"obs": OBS * np.nan, "action": ACTIONS}, "step 0"),
+        ({"obs": OBS, "action": ACTIONS, "mask": np.ones((20, 3))}, "step 0"),
+        ({"obs": OBS, "action": ACTIONS.astype(object)}, "no .npz archive of numbers"),
+        ({"obs": OBS, "action": ACTIONS, "format_version": 99}, "version 99 is newer"),
+    ],
+)
+def test_a_bad_file_is_explained(verify, arrays, words):
+    with pytest.raises(pr.PolicyRunnerError, match=words):
+        verify(CARTPOLE, "CartPole-v1", **arrays)

@@ -1,0 +1,189 @@
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import policyrunner as pr
+from policyrunner.policies.backends import registry
+from tests.support import cli, models
+from tests.support.models import BACKENDS, normal
+from tests.support.planted import Planted
+
+pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.tensors.errors.PolicyRunnerWarning")
+
+POLICIES = Path(__file__).parents[3] / "examples" / "policies"
+CARTPOLE, PENDULUM = POLICIES / "cartpole.onnx", POLICIES / "pendulum.onnx"
+FEW = {"samples": 16}
+
+SAMPLING = models.model(
+    """(float[N, 4] obs) => (float[N, 3] moved, int64[N, 1] chosen, float[N, 3] between) {
+        [head] z = MatMul(obs, w) [squash] mean = Tanh(z) noise = RandomNormalLike<mean=0.5>(mean)
+        moved = Add(mean, noise) chosen = Multinomial<dtype=7>(mean)
+        between = RandomUniformLike<low=1.0, high=2.0>(mean) }""",
+    w=normal(4, 3),
+)
+BAKED = models.model(
+    "(float[N, 4] obs) => (float[N, 2] y) { a = Reshape(obs, four) [squash] h = Tanh(a) y = MatMul(h, w) }",
+    four=np.int64([4, 4]),
+    w=normal(4, 2),
+)
+NO_BATCH = models.model(
+    "(float[4] obs) => (float[2] y) { [squash] h = Tanh(obs) y = MatMul(h, w) }", w=normal(4, 2)
+)
+FIXED = models.model(
+    "(float[32, 4] obs) => (float[32, 2] y) { [squash] h = Tanh(obs) y = MatMul(h, w) }", w=normal(4, 2)
+)
+OPEN = models.model(
+    """(float[N, T, 2] obs) => (float[N, 2] y) {
+        a = Reshape(obs, six) [squash] h = Tanh(a) y = MatMul(h, w) }""",
+    six=np.int64([0, 6]),
+    w=normal(6, 2),
+)
+AWKWARD = {"sampling": SAMPLING, "baked": BAKED, "no batch": NO_BATCH, "fixed": FIXED, "open": OPEN}
+
+
+def slightly_off(y, *_):
+    return y * 1.01
+
+
+def test_every_installed_backend_is_checked():
+    found = pr.verify(CARTPOLE, **FEW)
+    assert found.ok
+    assert sorted(each.backend for each in found.backends) == sorted(BACKENDS)
+    assert all(each.error < 1e-5 and each.changed == 0 for each in found.backends)
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_files_pass_when_sound_and_their_bug_is_named_when_not(name):
+    found = pr.verify(AWKWARD[name], backends=["numpy", Planted("Tanh", slightly_off)], **FEW)
+    sound, planted = found.backends
+    assert sound.agrees, found
+    assert (found.ok, planted.agrees, planted.node, planted.operator) == (False, False, "squash", "Tanh")
+
+
+@pytest.mark.parametrize("node", ["dense0", "tanh0", "dense1", "tanh1", "dense2"])
+def test_a_bug_in_any_one_node_is_traced_to_it(node):
+    backend = Planted("Gemm" if node.startswith("dense") else "Tanh", slightly_off, node)
+    assert pr.verify(CARTPOLE, backends=[backend], **FEW).backends[0].node == node
+
+
+def test_the_bug_is_found_on_a_side_branch_behind_a_long_sound_one():
+    chain = " ".join(f"a{i + 1} = Tanh(a{i})" for i in range(12))
+    model = models.model(
+        f"(float[N, 3] a0) => (float[N, 3] y) {{ [side] s = Sigmoid(a0) {chain} y = Add(s, a12) }}"
+    )
+    assert pr.verify(model, backends=[Planted("Sigmoid", slightly_off)], **FEW).backends[0].node == "side"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda y, _, part: y + (len(y) > 1),
+        lambda y, _, part: y + part.invariant,
+        lambda y, *_: y * np.nan,
+        lambda y, *_: 1 / 0,
+    ],
+    ids=["only in batches", "only for agents", "NaN", "crash"],
+)
+def test_each_kind_of_fault_is_found_and_named(spoil):
+    found = pr.verify(CARTPOLE, backends=[Planted("Tanh", spoil, "tanh1")], **FEW)
+    assert (found.ok, found.backends[0].node) == (False, "tanh1")
+    assert "first diverges at node 'tanh1' (Tanh)" in str(found)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_bug_inside_each_of_our_own_backends_is_named(backend, monkeypatch):
+    kind = type(registry.create(backend))
+    compile_part = kind.compile
+
+    def confuse(self, part):
+        for node in part.graph:
+            node.op_type = "Sigmoid" if node.name == "tanh1" else node.op_type
+        return compile_part(self, part)
+
+    monkeypatch.setattr(kind, "compile", confuse)
+    found = pr.verify(CARTPOLE, backends=[backend], **FEW)
+    assert (found.ok, found.backends[0].node) == (False, "tanh1")
+
+
+def test_the_error_and_the_share_of_changed_decisions_are_the_true_ones():
+    model = models.model("(float[N, 2] x) => (float[N, 2] y) { y = Tanh(x) }")
+    shifted = pr.verify(model, backends=[Planted("Tanh", lambda y, *_: y + 0.25)], **FEW).backends[0]
+    assert (shifted.error, shifted.changed) == (pytest.approx(0.25), 0)
+    assert pr.verify(model, backends=[Planted("Tanh", lambda y, *_: -y)], **FEW).backends[0].changed == 1
+    assert pr.verify(model, backends=[Planted("Tanh", lambda y, *_: y + 0.25)], tolerance=0.3, **FEW).ok
+
+
+def test_with_an_env_the_model_is_fed_its_normalised_observations():
+    seen = []
+    spy = Planted("Gemm", lambda y, inputs, _: (seen.append(inputs[0].copy()), y)[1], "dense0")
+    statistics = {"mean": np.full(4, 2.0), "var": np.full(4, 4.0), "epsilon": 0}
+    assert pr.verify(CARTPOLE, "CartPole-v1", backends=[spy], normalize=statistics, seed=5, **FEW).ok
+    first, _ = gym.make("CartPole-v1").reset(seed=5)
+    np.testing.assert_allclose(seen[0].ravel(), (first - 2) / 2, rtol=1e-6)
+
+
+def test_with_an_env_a_bug_in_decoding_counts_too():
+    found = pr.verify(CARTPOLE, "CartPole-v1", backends=[Planted("ArgMax", lambda y, *_: 1 - y)], **FEW)
+    assert (found.ok, found.backends[0].changed, found.backends[0].worst) == (False, 1, "the action")
+
+
+def test_memory_is_carried_into_the_samples():
+    model = models.model(
+        """(float[N, 4] obs, float[N, 1] count) => (float[N, 2] logits, float[N, 1] next) {
+            z = MatMul(obs, w) logits = Mul(z, count) [tick] next = Add(count, one) }""",
+        w=normal(4, 2),
+        one=np.float32([1]),
+    )
+    late = Planted("Add", lambda y, *_: np.where(y == 5, 0, y))
+    found = pr.verify(model, "CartPole-v1", backends=[late], contract="inputs.count.output=next", **FEW)
+    assert found.backends[0].node == "tick"
+
+
+def test_a_backend_that_declines_is_reported_and_is_no_failure():
+    model = models.model("(float[N, 2, 2] x) => (float[N] y) { y = Det(x) }")
+    numpy_only = registry.create("numpy")
+    numpy_only.supports = Planted("Nothing", None).supports
+    found = pr.verify(model, backends=["onnxruntime", numpy_only], **FEW)
+    assert found.ok
+    assert "Det" in found.declined["numpy"]
+
+
+def test_without_a_judge_it_says_so_instead_of_passing():
+    model = models.model(
+        "(double[N, 1, 3] x) => (double[N, 1, 3] y) { y = Conv(x, w) }", w=np.ones((1, 1, 1))
+    )
+    with pytest.raises(pr.PolicyRunnerError, match=r"judge, refuses the file.*--reference"):
+        pr.verify(model)
+
+
+def test_the_command_exits_with_0_or_1_and_prints_json():
+    good = cli.run("verify", PENDULUM, "--env", "Pendulum-v1", "--samples", 9, "--backend", "numpy", "--json")
+    answer = json.loads(good.out)
+    assert (good.code, answer["ok"], answer["samples"], answer["backends"][0]["backend"]) == (
+        0,
+        True,
+        9,
+        "numpy",
+    )
+    strict = cli.run("verify", PENDULUM, "--backend", "numpy", "--tolerance", 0)
+    assert strict.code == 1
+    assert "FAILED on numpy" in strict.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--backend", "nunpy"], "did you mean 'numpy'"),
+        (["--tolerance", "nan"], "tolerance"),
+        (["--samples", 10**9], "samples"),
+        (["--wrapper", "a:B"], "give --env"),
+        (["--reference", "absent.npz"], "no such reference file"),
+    ],
+)
+def test_bad_arguments_are_explained(arguments, words):
+    done = cli.run("verify", CARTPOLE, *arguments)
+    assert done.code == 2
+    assert words in done.err
