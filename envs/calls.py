@@ -112,8 +112,14 @@ def label(function: Callable[..., Any]) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def shown(value: Any) -> str:
+    """A value's `repr`, without the addresses that differ from run to run."""
+    text = repr(value)
+    return text if isinstance(value, str) else re.sub(r" at 0x[0-9A-Fa-f]+(?=>)", "", text)
+
+
 def _spell(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    arguments = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    arguments = [*map(shown, args), *(f"{key}={shown(value)}" for key, value in kwargs.items())]
     return f"{name}({', '.join(arguments)})" if arguments else name
 
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,12 +13,17 @@ from policyrunner.envs.episodes import Ending, Episode, Step
 from policyrunner.envs.errors import EpisodeError, check_count
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Player
 from policyrunner.envs.witness import Witness
 
-if TYPE_CHECKING:
-    from policyrunner.envs.team import Player
-
 DEFAULT_MAX_STEPS = 108_000  # half an hour of Atari, for envs that set no limit
+
+
+def check_stepping(lanes: int | None, max_steps: int | None) -> None:
+    """Refuse a number of lanes, or a cap, that cannot work."""
+    for name, value in (("lanes", lanes), ("max_steps", max_steps)):
+        if value is not None:
+            check_count(name, value)
 
 
 class Loop:
@@ -29,7 +34,7 @@ class Loop:
 
     def __init__(
         self,
-        agent: "Player",
+        agent: Player,
         source: EnvSource,
         seeds: Sequence[int],
         *,
@@ -38,9 +43,7 @@ class Loop:
         reuse_envs: bool = False,
         info_keys: Sequence[str] = (),
     ) -> None:
-        for name, value in (("lanes", lanes), ("max_steps", max_steps)):
-            if value is not None:
-                check_count(name, value)
+        check_stepping(lanes, max_steps)
         self._agent = copy.copy(agent)  # the caller's keeps its memory and its noise
         self._source = source
         self._schedule = seeds

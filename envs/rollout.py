@@ -7,7 +7,7 @@ from typing import Any
 from policyrunner.agents.contract_settings import ContractLike
 from policyrunner.envs.episodes import Episode, Step
 from policyrunner.envs.errors import check_count
-from policyrunner.envs.loop import Loop
+from policyrunner.envs.loop import Loop, check_stepping
 from policyrunner.envs.players import Policies, player_for
 from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
 from policyrunner.envs.team import Player
@@ -71,6 +71,7 @@ def rollout(
     tells them apart. Envs are closed when the iterator ends or is closed, unless they are the caller's.
     """
     seeds = schedule(episodes, seed)
+    check_stepping(lanes, max_steps)
     source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
     agent = player_for(
         policy, source, backend=backend, normalize=normalize, contract=contract, deterministic=deterministic

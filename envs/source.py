@@ -261,4 +261,4 @@ def _plain(value: Any) -> Any:
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
-        return value.tolist() if hasattr(value, "tolist") else repr(value)
+        return value.tolist() if hasattr(value, "tolist") else calls.shown(value)

@@ -5,20 +5,17 @@ import fnmatch
 import os
 import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
 
+from policyrunner.agents.agent import Agent
 from policyrunner.agents.errors import DecisionError
 from policyrunner.envs.batches import Batch, take
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
-if TYPE_CHECKING:
-    from policyrunner.agents.agent import Agent
-
 Spaces: TypeAlias = tuple[Space[Any], Space[Any]]
-Player: TypeAlias = "Agent | Team"
 
 
 class Team:
@@ -30,7 +27,7 @@ class Team:
     takes_mask = True
     clipped = None
 
-    def __init__(self, agents: Mapping[Any, "Agent"]) -> None:
+    def __init__(self, agents: Mapping[Any, Agent]) -> None:
         self.agents = dict(agents)  # by name; names that share an agent are batched together
         self._seeds: dict[Hashable, int] = {}
         self._present: dict[Hashable, set[Any]] = {}
@@ -38,7 +35,7 @@ class Team:
 
     @classmethod
     def assemble(
-        cls, policies: Any, spaces: Mapping[Any, Spaces], make_agent: Callable[[Any, Spaces], "Agent"]
+        cls, policies: Any, spaces: Mapping[Any, Spaces], make_agent: Callable[[Any, Spaces], Agent]
     ) -> "Team":
         """A team from one policy for all, or a map of names, or patterns like `red_*`, to policies."""
         made: list[tuple[Hashable, Spaces, Agent]] = []
@@ -100,6 +97,9 @@ class Team:
             self.agents[name].reset(
                 [(env, name)], [int(np.random.SeedSequence(entropy).generate_state(1)[0])]
             )
+
+
+Player: TypeAlias = Agent | Team
 
 
 def assign(policies: Any, names: list[Any]) -> dict[Any, Any]:

@@ -71,7 +71,7 @@ class Video:
                     yield self._render(loop)
                 elif expected is not None and event.total_reward != expected:
                     warnings.warn(
-                        f"{self._path}: played again for the video, seed {seed} scored {event.total_reward:g} "
+                        f"{self._path}: played again, seed {seed} scored {event.total_reward:g} "
                         f"and not {expected:g}; the env does not repeat, so it is not the same",
                         PolicyRunnerWarning,
                         stacklevel=2,
