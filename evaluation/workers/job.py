@@ -1,6 +1,7 @@
 """What to play: everything about an evaluation but its seeds."""
 
 import contextlib
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -108,7 +109,11 @@ class Job:
 def versions() -> dict[str, str]:
     """The installed releases of the packages that can change a return."""
     found = {"policyrunner": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[package] = importlib.metadata.version(package)
-    return found
+    return found | {package: release for package in _PACKAGES if (release := _release(package))}
+
+
+@functools.cache  # reading a package's metadata takes as long as several short episodes
+def _release(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
