@@ -138,7 +138,7 @@ class EnvSource:
         if self._pool_by_id:
             return PoolLanes(self._make_pool, width, space, masked=masked, owned=True)
         if self._kind is _Kind.POOL:
-            the_pool = functools.cache(self.make) if owned else lambda: self._origin
+            the_pool: Callable[[], Any] = functools.cache(self.make) if owned else lambda: self._origin
             return PoolLanes(lambda _: the_pool(), self._num_envs, space, masked=masked, owned=owned)
         if type(self._origin) is SyncVectorEnv:  # its envs are at hand, and so are their unmerged infos
             return SingleLanes(Stock(list(self._origin.envs)), space, masked=masked)

@@ -50,7 +50,7 @@ class Lanes(ABC):
 
     def vacancies(self) -> list[int]:
         """The lanes in which an episode can start now. There is one at least if none is active."""
-        return np.flatnonzero(~self.busy).tolist()  # type: ignore[no-any-return]
+        return np.flatnonzero(~self.busy).tolist()
 
     def start(self, lanes: list[int], seeds: list[int]) -> None:
         """Begin an episode in each of these vacant lanes."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -90,9 +91,9 @@ class StockLanes(Lanes):
             except Exception as error:
                 raise LaneError.raised(lane, "the env's reset", error) from error
 
+    @abstractmethod
     def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
         """Take in what a reset gave."""
-        raise NotImplementedError
 
 
 class SingleLanes(StockLanes):
@@ -125,7 +126,7 @@ class SingleLanes(StockLanes):
                 infos[lane] = info
                 if ended or cut:
                     terminated[lane], truncated[lane] = bool(ended), bool(cut)
-                if had_masks or (masked and masks.KEY in info):
+                elif had_masks or (masked and masks.KEY in info):
                     self._set_masks(lane, masks.find(obs, info, self._mask_methods[lane]))
         except LaneError:
             raise

@@ -53,14 +53,16 @@ class _Frozen(Rule):
         self.agent.reset(lanes.tolist(), drawn)
 
     def _decide(self, seen: Seen, *more: Batch) -> Batch:
-        view = seen.obs
-        if callable(self._observe):
-            view = allocate(self._view, len(seen.lanes))
-            for row in range(len(seen.lanes)):
-                put(view, row, self._observe(*take((seen.obs, *more), row)))
-        elif self._observe is not None:
-            view = view[self._observe]
-        return self.agent.act_batch(view, seen.lanes.tolist(), seen.masks if self.agent.takes_mask else None)
+        allowed = seen.masks if self.agent.takes_mask else None
+        return self.agent.act_batch(self._views(seen, *more), seen.lanes.tolist(), allowed)
+
+    def _views(self, seen: Seen, *more: Batch) -> Batch:
+        if not callable(self._observe):
+            return seen.obs if self._observe is None else seen.obs[self._observe]
+        views = allocate(self._view, len(seen.lanes))
+        for row in range(len(seen.lanes)):
+            put(views, row, self._observe(*take((seen.obs, *more), row)))
+        return views
 
 
 class Partner(_Frozen):
@@ -154,12 +156,25 @@ class Command(_Frozen):
         arguments = {"policy": policy, "command_space": command_space, "steps": steps, "observe": observe}
         self._wrap(env, arguments | options, steps)
         self._commands = command_space
+        both = self._inner_observations, command_space
+        self._joins_boxes = observe is None and all(isinstance(space, spaces.Box) for space in both)
         self._hire(policy, options, observe or self._joined, self._inner_actions, command_space)
         self._expose(actions=command_space)
 
     def _joined(self, obs: Any, command: Any) -> Any:
-        parts = spaces.flatten(self._inner_observations, obs), spaces.flatten(self._commands, command)
+        parts: Any = spaces.flatten(self._inner_observations, obs), spaces.flatten(self._commands, command)
         return np.concatenate(parts, dtype=np.float64)
+
+    def _views(self, seen: Seen, *more: Batch) -> Batch:
+        if not self._joins_boxes:
+            return super()._views(seen, *more)
+        return np.concatenate([part.reshape(len(part), -1) for part in (seen.obs, *more)], axis=1)
+
+    def _show(self, seen: Seen) -> tuple[Batch, Info]:
+        # The env's mask is on the policy's actions, and must not pass for one on the commands.
+        if seen.masks is None or not (size := mask_size(self._commands)):
+            return seen.obs, {}
+        return seen.obs, {masks.KEY: np.ones((len(seen.lanes), size), np.int8)}
 
     def _act(self, seen: Seen, actions: Batch) -> Batch:
         return self._decide(seen, actions)

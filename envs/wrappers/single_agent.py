@@ -48,8 +48,12 @@ class SingleAgentEnv(gym.Env[Any, Any]):
         self._team = copy.copy(team_for(policies, others, **options))
         if source.owned:
             self.env = source.make(render_mode=render_mode) if render_mode else source.make()
-        else:
+        elif render_mode in (None, source.render_mode):
             self.env = env
+        else:
+            raise EnvError(
+                f"{source.name}: this env is already made; make it with render_mode={render_mode!r}"
+            )
         self.render_mode = getattr(self.env, "render_mode", None)
         modes = source.metadata.get("render_modes", []) if source.owned else filter(None, [self.render_mode])
         self.metadata = {**source.metadata, "render_modes": list(modes)}  # type: ignore[misc]
@@ -89,7 +93,7 @@ class SingleAgentEnv(gym.Env[Any, Any]):
         actions = self._team.act_batch([seen], None, [masks])[0] | own
         in_order = {name: actions[name] for name in self.env.agents if name in actions}
         self._obs, *outcome, self._infos = self.env.step(in_order)
-        return outcome
+        return list(outcome)
 
     def _answer(self) -> tuple[Any, Info]:
         if self.agent in self._obs:  # some envs show nothing to an agent that has just left

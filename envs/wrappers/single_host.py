@@ -57,8 +57,9 @@ class SingleHost(Rule, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstruc
         return obs, total, terminated, truncated, info
 
     def _see(self, obs: Any, info: Info, *, ended: bool) -> Seen:
-        # At an episode's end, often no action is legal, and none is taken.
-        mask = masks.find(obs, info, self._mask_method) if self._masked and not ended else None
+        mask = masks.find(obs, info, self._mask_method) if self._masked else None
+        if ended and mask is not None:  # often no action is legal now, and none will be taken
+            mask[:] = True
         batch = _alone(self._inner_observations, obs, "the observation")
         self._seen = Seen(_LANES, batch, None if mask is None else mask[None])
         return self._seen

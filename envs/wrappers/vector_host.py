@@ -24,7 +24,7 @@ from policyrunner.envs.wrappers.rule import Info, Rule, Seen
 Transition = tuple[Batch, Any, Flags, Flags, Info]
 
 
-class VectorHost(Rule, VectorWrapper):  # type: ignore[type-arg]
+class VectorHost(Rule, VectorWrapper):
     """The gymnasium side of a wrapper for a vector env."""
 
     def _wrap(self, env: Any, arguments: dict[str, Any], steps: int = 1) -> None:
@@ -98,7 +98,7 @@ class VectorHost(Rule, VectorWrapper):  # type: ignore[type-arg]
                 put(actions, live, self._act(self._seen(live), take(given, live)))
         obs, _, _, _, info = transition = self.env.step(actions)
         self._see(slice(None), obs, info)
-        return transition  # type: ignore[no-any-return]
+        return transition
 
     def _step_many(self, live: Flags, given: Batch) -> Transition:
         """Several steps as one, in the env's own autoreset mode.

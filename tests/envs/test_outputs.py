@@ -55,6 +55,11 @@ def test_verify_reads_what_eval_records(tmp_path):
     assert cli.run(*arguments).code == 1
 
 
+def test_a_recording_of_version_1_is_still_read():
+    sample = Path(__file__).parents[1] / "samples" / "recording-v1.npz"
+    assert cli.run("verify", CARTPOLE, "--env", "CartPole-v1", "--reference", sample).code == 0
+
+
 class Painted(Countdown):
     """Its frames, of an odd size, have a grey that tells the episode's length."""
 

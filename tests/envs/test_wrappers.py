@@ -172,6 +172,14 @@ def test_a_command_follows_the_flat_observation_by_default():
     assert envs.step(np.float32([[1], [2]]))[1].tolist() == [10, 20]
 
 
+def test_a_mask_binds_the_policy_and_not_the_commands():
+    env = wrappers.CommandPolicy(
+        Forbidding("info"), linear(*[[0, 0, 0]] * 5), spaces.Discrete(3), backend="numpy"
+    )
+    steps = pr.rollout(linear([0, 0, 0], [0, 0, 0], bias=[0, 0, 1]), env, seed=1, backend="numpy")
+    assert [step.action for step in steps] == [2] * 5
+
+
 def test_a_residual_stays_in_the_envs_space():
     env = type("Narrow", (Countdown,), {"action_space": spaces.Box(-2, 2, (1,))})()
     assert rewards(wrappers.ResidualPolicy(env, linear([1], [0]), scale=[1.5]), 1) == [1.5, 2, 2]
@@ -198,6 +206,7 @@ def test_a_partner_gets_its_own_view_and_its_own_part_of_the_mask():
     assert env.reset()[1]["action_mask"].tolist() == [0, 1]
     env.step((1, np.float32([4])))
     assert env.unwrapped.received == (1, 1, [4])
+    assert [env.step((1, np.float32([4])))[4]["action_mask"].tolist() for _ in range(2)] == [[0, 1], [1, 1]]
 
 
 @pytest.mark.parametrize(
