@@ -66,8 +66,13 @@ def _action_leaves(agent: Agent) -> Iterator[tuple[str, str, str]]:
 def _decodings(agent: Agent) -> Iterator[Hypothesis]:
     spaces = leaves(agent.action_space)
     for key, label, prefix in _action_leaves(agent):
+        if not isinstance(box := spaces[key], Box):
+            continue
+        alike = {agent.contract.action[key].decode}
+        if (box.low == -1).all() and (box.high == 1).all():
+            alike.add("clip" if "rescale" in alike else "rescale")
         for decode, name in _DECODINGS.items():
-            if isinstance(spaces[key], Box) and decode != agent.contract.action[key].decode:
+            if decode not in alike:
                 yield _setting("decoding", name.format(label), f"{prefix}.decode={decode}")
 
 

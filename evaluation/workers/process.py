@@ -114,6 +114,8 @@ def serve(channel: int, lifeline: int) -> NoReturn:
         os.setpgid(0, 0)  # Ctrl-C then reaches only the driver, and one signal ends all that envs start
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ.update(_ONE_THREAD)
+        if legacy := sys.modules.get("numpy.random"):
+            legacy.seed()  # or an env that draws from it would play the same episodes in every fork
         gc.freeze()  # the driver's garbage is not ours to finalise
         _die_with_driver(lifeline)
         os.set_inheritable(channel, False)

@@ -10,6 +10,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,6 +48,13 @@ def test_tasks_of_several_jobs_are_shared_among_the_workers():
     episodes, errors = run(Task(double, [0, 1]), Task(square, [2, 3]), Task(double, [4]), Task(square, [5]))
     assert ([episode.value for episode in episodes], errors) == ([0, 2, 4, 9, 8, 25], [])
     assert len({episode.pid for episode in episodes} - {os.getpid()}) == 2
+
+
+def test_workers_share_no_global_random_state():
+    np.random.seed(0)  # noqa: NPY002
+    job = Scripted(lambda seed: np.random.random())  # noqa: NPY002
+    (first, second), _ = run(Task(job, [0]), Task(job, [1]))
+    assert first.value != second.value
 
 
 def test_tasks_are_read_only_as_workers_fall_idle_and_closing_ends_the_workers():
