@@ -32,7 +32,7 @@ _HOMES = {
     "compare": "evaluation.compare",
     "diagnose": "evaluation.diagnose",
     "verify": "evaluation.verify",
-    "sweep": "evaluation.sweeps",
+    "sweep": "evaluation.sweeps.sweep",
 }
 __all__ = list(_HOMES)
 

@@ -1,6 +1,7 @@
 """Databases and result files, read into a leaderboard for each env."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from policyrunner.evaluation.statistics import Interval
 from policyrunner.evaluation.statistics.intervals import Floats
 from policyrunner.evaluation.sweeps.standings import Winner, score, winners
 from policyrunner.evaluation.sweeps.store import Entry, Store, is_database
+from policyrunner.policies.files import read_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +69,8 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
     for path in dict.fromkeys(paths):
         for found in _read_database(path) if is_database(path) else _read_result(path):
             if isinstance(found, Winner):
-                board_of(found.selection.entry).winners.append(found)
+                if found not in (known := board_of(found.selection.entry).winners):
+                    known.append(found)
             elif isinstance(found, Entry):
                 problems.append(found)
             elif (identity := _identity(found.entry)) not in seen:  # two plans may ask for the same
@@ -102,6 +105,8 @@ def _read_database(path: Path) -> Iterator[Row | Entry | Winner]:
 
 
 def _read_result(path: Path) -> Iterator[Row | Entry]:
+    if not os.path.isfile(path):
+        read_bytes(path, "database or result")  # which says why not
     result = Result.load(path)
     model = str(result.provenance.get("model", "unknown model"))
     entry = Entry(

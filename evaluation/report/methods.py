@@ -5,6 +5,7 @@ A run's score is that of its last checkpoint. Its best one would be an overestim
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from policyrunner.evaluation.statistics.intervals import Floats
 
 _POINTS = 121  # of a line that is worked out and not measured
 _PROFILED_ROWS = 5
+_Value = TypeVar("_Value")
 _Runs = dict[str | None, list[Row]]  # each run's checkpoints, by rising step
 
 
@@ -55,6 +57,11 @@ def _finals(runs: _Runs) -> Floats:
     return np.array([rows[-1].mean for rows in runs.values()])
 
 
+def _coloured(best_first: dict[str, _Value]) -> dict[str, _Value]:
+    """As many as there are colours, by name, so that a method keeps its colour from chart to chart."""
+    return {name: best_first[name] for name in sorted(list(best_first)[:COLOURS])}
+
+
 def over_runs(board: Board) -> list[Method]:
     """Each method's mean return, if any has several runs."""
     finals = {name: _finals(runs) for name, runs in _by_method(board).items()}
@@ -73,7 +80,7 @@ def learning_curves(board: Board) -> Chart | None:
         for name, runs in _by_method(board).items()
         if all(row.entry.step is not None for rows in runs.values() for row in rows)
     }
-    series = [_curve(name, runs) for name, runs in list(stepped.items())[:COLOURS]]
+    series = [_curve(name, runs) for name, runs in _coloured(stepped).items()]
     return Chart.of(series) if series else None
 
 
@@ -139,7 +146,7 @@ def overall(boards: Sequence[Board]) -> Overall | None:
         ranking,
         [statistics.aggregate(runs, "mean") for runs in ordered.values()],
         [statistics.probability_of_improvement(leader, runs) for runs in ordered.values()],
-        _run_profiles(dict(list(ordered.items())[:COLOURS])),
+        _run_profiles(_coloured(ordered)),
         ranges,
     )
 

@@ -1,4 +1,4 @@
-"""Run tasks on a Ray cluster that already exists. Ray places them, and plays again what a lost node dropped."""
+"""Run tasks on a Ray cluster that already exists. Ray places them, and retries what a lost node dropped."""
 
 import contextlib
 import functools

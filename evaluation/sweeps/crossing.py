@@ -73,12 +73,11 @@ class _Crossing:
         if len(self.problems) > before:
             return
         pairs = [(match, label) for match in matches for label in self._envs_of(models, match)]
-        if left_out := len(matches) - len({match.name for match, _ in pairs}):
-            message = f"{left_out:,} of the files name, through `envs`, no env of the plan"
-            if pairs:
-                warnings.warn(f"{place}: {message}, and are left out", PolicyRunnerWarning, stacklevel=2)
-            else:
-                self.problems.append(f"{place}: all {message}; its envs are {', '.join(self.labels)}")
+        if not pairs:
+            self.problems.append(f"{place}: none of the files names one of the envs {', '.join(self.labels)}")
+        elif left_out := len(matches) - len({match.name for match, _ in pairs}):
+            message = f"{place}: left out {left_out:,} of the files, whose `envs` are not in the plan"
+            warnings.warn(message, PolicyRunnerWarning, stacklevel=2)
         options = [
             dict.fromkeys(values) for values in (self.plan.options.backend, self.plan.options.deterministic)
         ]

@@ -105,10 +105,10 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self._db.close()
 
-    def replace_entries(self, plan: str, entries: Iterable[Entry]) -> None:
-        """Record what a plan now asks for, in place of what it asked for before."""
+    def replace_entries(self, plans: Iterable[str], entries: Iterable[Entry]) -> None:
+        """Record what a plan now asks for, in place of what it asked for before, under any of its names."""
         with self._explained(), self._transaction():
-            self._db.execute("DELETE FROM entries WHERE plan = ?", (_text(plan),))
+            self._db.executemany("DELETE FROM entries WHERE plan = ?", [(_text(plan),) for plan in plans])
             for entry in entries:
                 self._db.execute(f"INSERT INTO {_ENTRY_ROW}", _cells(entry))
 
@@ -123,20 +123,11 @@ class Store:
 
     def add(self, fingerprint: str, episode: Episode) -> None:
         """Commit an episode, unless it is there already."""
-        extras = (episode.info, episode.clipped, episode.agent_returns)
+        cells = episode.seed, episode.total_reward, episode.length, episode.ending, episode.success
+        extras = episode.info, episode.clipped, episode.agent_returns
+        row = fingerprint, *cells, *(_json(extra) if extra else None for extra in extras)
         with self._explained():
-            self._db.execute(
-                "INSERT INTO episodes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-                (
-                    fingerprint,
-                    episode.seed,
-                    episode.total_reward,
-                    episode.length,
-                    episode.ending,
-                    episode.success,
-                )
-                + tuple(_json(extra) if extra else None for extra in extras),
-            )
+            self._db.execute("INSERT INTO episodes VALUES (?,?,?,?,?,?,?,?,?) ON CONFLICT DO NOTHING", row)
 
     def entries(self) -> list[Entry]:
         """The entries of every plan, in the plans' own order."""

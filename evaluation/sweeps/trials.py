@@ -114,7 +114,7 @@ class Order:
     def _job(self) -> Job:
         here = versions()
         for name, wanted in self.arena.versions.items():
-            # A simulator that this env does not use may be absent, but without llvmlite "auto" runs otherwise.
+            # A simulator that this env does not use may be absent; llvmlite's absence changes "auto".
             if (found := here.get(name, "absent" if name == "llvmlite" else wanted)) != wanted:
                 raise UsageError(f"{name} is {found} on a worker and {wanted} here; install the same on all")
         with warnings.catch_warnings(action="ignore", category=PolicyRunnerWarning):  # the check told them

@@ -73,6 +73,6 @@ def _remarks(entries: Sequence[Entry], earlier: Sequence[Entry]) -> Iterator[str
     ]
     if changed:
         yield (
-            f"{share(len(changed))}, such as {changed[0].label}, no longer have the model, statistics, contract, "
-            "env or package versions of the last sweep, so its episodes do not count for them"
+            f"{share(len(changed))}, such as {changed[0].label}, no longer have the model, statistics, "
+            "contract, env or package versions of the last sweep, so its episodes do not count for them"
         )

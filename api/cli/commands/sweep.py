@@ -31,7 +31,7 @@ def command(
     Exits with 1 if some checkpoint could not be played to the end.
     """
     with stdout_to_stderr():
-        from policyrunner.evaluation.sweeps import sweep
+        from policyrunner.evaluation.sweeps.sweep import sweep
 
         try:
             standings = sweep(plan, database=database, workers=workers, ray=ray)

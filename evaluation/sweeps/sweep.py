@@ -1,0 +1,98 @@
+"""A sweep from start to end."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from policyrunner.envs.errors import check_count
+from policyrunner.evaluation.sweeps import cluster, patterns
+from policyrunner.evaluation.sweeps.crossing import cross
+from policyrunner.evaluation.sweeps.plan import Plan, read_plan
+from policyrunner.evaluation.sweeps.playing import Crew, play_missing, run_here
+from policyrunner.evaluation.sweeps.standings import Standings, score, winners
+from policyrunner.evaluation.sweeps.store import Entry, Store
+from policyrunner.evaluation.sweeps.vetting import vet
+from policyrunner.evaluation.workers import pool
+from policyrunner.policies.files import PathLike, as_path, check_output
+from policyrunner.tensors.errors import UsageError
+
+
+def sweep(
+    plan: PathLike,
+    *,
+    database: PathLike | None = None,
+    workers: int | None = 1,
+    ray: str | None = None,
+    progress: bool = True,
+) -> Standings:
+    """Play what a TOML plan asks for and its database lacks, then score each env's winner on fresh seeds.
+
+    >>> standings = sweep("plan.toml", workers=4)  # doctest: +SKIP
+    >>> standings.winners[0].fresh.mean, standings.failures  # doctest: +SKIP
+
+    A checkpoint that cannot be played raises nothing: it is among the answer's `failures`.
+
+    Args:
+        database: The SQLite file; by default the plan's `database`, or the plan's name with `.sqlite`.
+        workers: Local processes to play on. None takes every core.
+        ray: The address of a running Ray cluster to play on instead, or "auto".
+        progress: Show a bar, if standard error is a terminal.
+    """
+    _check_crew(workers, ray)
+    file = as_path(plan)
+    stated = read_plan(file)
+    path = check_output(database or _database_of(stated, file), [file])
+    trials = cross(stated, file, name := _name_of(file, path))
+    check_output(path, {trial.model for trial in trials})
+    with _crew(workers, ray, stated.timeout) as crew, Store(path, create=True) as store:
+        vet(trials, earlier := store.entries())
+        store.replace_entries({name, *_former_names(file, path, earlier)}, (trial.entry for trial in trials))
+        played = play_missing(store, crew, [(trial, trial.entry.seeds) for trial in trials], progress)
+        scores = [score(store, trial.entry, trial.entry.seeds) for trial in trials]
+        best = {id(winner.selection.entry) for winner in winners(store, scores)}
+        again = [(trial, trial.entry.fresh_seeds) for trial in trials if id(trial.entry) in best]
+        played += play_missing(store, crew, again, progress)
+        return Standings(path, scores, winners(store, scores), played)
+
+
+def _check_crew(workers: int | None, ray: str | None) -> None:
+    if workers is not None:
+        check_count("workers", workers)
+    if ray is not None:
+        cluster.resolve(ray)
+        if workers not in (None, 1):
+            raise UsageError("on Ray, the cluster's CPUs are the workers; give either workers or ray")
+
+
+@contextlib.contextmanager
+def _crew(workers: int | None, ray: str | None, timeout: float | None) -> Iterator[Crew]:
+    size = workers or pool.cores()
+    if ray is not None:
+        with cluster.connected(ray) as cpus:
+            yield Crew(functools.partial(cluster.run_tasks, timeout=timeout), cpus)
+    elif size > 1 or timeout:
+        yield Crew(functools.partial(pool.run_tasks, workers=size, timeout=timeout), size)
+    else:
+        yield Crew(run_here, 1)
+
+
+def _database_of(plan: Plan, file: Path) -> Path:
+    if plan.database is None:
+        return file.with_suffix(".sqlite")
+    return patterns.locate(patterns.portable(plan.database), file.parent)
+
+
+def _name_of(plan: Path, database: Path) -> str:
+    """A plan's name in its database, which holds when the two are moved together."""
+    try:
+        return Path(os.path.relpath(plan.resolve(), database.resolve().parent)).as_posix()
+    except ValueError:  # they are on different drives
+        return plan.resolve().as_posix()
+
+
+def _former_names(plan: Path, database: Path, earlier: list[Entry]) -> set[str]:
+    """What a plan was called before it or the database moved: paths to its file name that lead nowhere."""
+    namesakes = {entry.plan for entry in earlier if Path(entry.plan).name == plan.name}
+    return {name for name in namesakes if not os.path.exists(database.resolve().parent / name)}

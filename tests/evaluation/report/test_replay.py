@@ -1,0 +1,74 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import policyrunner as pr
+from policyrunner.evaluation.report.boards import read_boards
+from policyrunner.evaluation.report.replay import replay_command
+from tests.evaluation.sweeps import toy
+from tests.evaluation.sweeps.plans import checkpoint, returns, write_plan
+from tests.support import cli
+
+CARTPOLE = Path(__file__).parents[3] / "examples" / "policies" / "cartpole.onnx"
+
+
+def replay(command, seed, folder):
+    """Have a real shell split the command, in another folder, and play it."""
+    if not shutil.which("bash"):
+        pytest.skip("there is no bash")
+    folder.mkdir()
+    script = f"policyrunner() {{ printf '%s\\0' \"$@\"; }}; {command} --episodes 1 --seed {seed}"
+    words = subprocess.run(
+        ["bash", "-c", script], cwd=folder, capture_output=True, text=True, check=True
+    ).stdout
+    assert not list(folder.iterdir())
+    done = cli.run(*words.split("\0")[:-1], "--json")
+    assert done.code == 0, done.err
+    return json.loads(done.out)
+
+
+@pytest.mark.parametrize("name", ["-it's $(touch x) `touch y`; é", "line\nbreak\x1b[2J\\'"])
+def test_a_sweeps_episode_replays_through_a_shell_whatever_its_names(tmp_path, name):
+    checkpoint(tmp_path / name / "a.onnx", 1)
+    np.savez(tmp_path / name / "a.npz", mean=[4.0], var=[1.0], epsilon=0.0)
+    (tmp_path / "contract.toml").write_text("inputs.obs.scale = 2")
+    models = {
+        "path": "*/a.onnx",
+        "normalize": "{dir}/a.npz",
+        "contract": "contract.toml",
+        "set": ["action.decode=clip"],
+    }
+    env = {"id": toy.ID, "kwargs": {"gain": 3, "label": name}, "max_steps": 9}
+    standings = pr.sweep(write_plan(tmp_path, models=[models], envs=[env]))
+    (tmp_path / "contract.toml").unlink()
+    command = read_boards([standings.database])[0][0].rows[0].command
+    assert command.isprintable()
+    again = replay(command, 5, tmp_path / "elsewhere")
+    assert again["returns"] == returns([5], bias=-7, weight=2, gain=3)
+    assert again["provenance"] | {"model": ""} == standings.scores[0].entry.provenance | {"model": ""}
+
+
+def test_a_saved_results_sampled_episode_replays(tmp_path, monkeypatch):
+    monkeypatch.chdir(CARTPOLE.parent)
+    options = {"deterministic": False, "contract": "action.scores=logits", "max_steps": 30}
+    result = pr.evaluate(CARTPOLE.name, "CartPole-v1", 4, wrappers=[toy.PayAction], **options)
+    monkeypatch.chdir(tmp_path)
+    assert replay(replay_command(result.provenance), 3, tmp_path / "x")["returns"] == [result.returns[3]]
+
+
+def test_what_lived_only_in_memory_gets_no_command(tmp_path):
+    model = checkpoint(tmp_path / "a.onnx", 1)
+    for policy, env, options in [
+        (model.read_bytes(), toy.ID, {}),
+        (model, lambda: toy.Toy(), {}),
+        (model, toy.Toy(gain=2), {}),
+        (model, toy.ID, {"wrappers": [lambda env: gym.Wrapper(env)]}),
+        (model, toy.ID, {"normalize": ([0.0], [1.0])}),
+    ]:
+        assert replay_command(pr.evaluate(policy, env, 1, backend="numpy", **options).provenance) is None
+    assert replay_command({}) is None

@@ -1,0 +1,99 @@
+import shutil
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from policyrunner import PolicyRunnerError, Result
+from policyrunner.envs.episodes import Episode
+from policyrunner.evaluation.sweeps.store import Entry, Store
+from tests.evaluation.sweeps.plans import returns, select
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "sweep-v1.sqlite"
+
+
+def entry(**fields):
+    return Entry(**{"plan": "p", "model": "m", "env": "e", "method": "m", "seed": 0, "episodes": 2, **fields})
+
+
+def test_episodes_and_awkward_names_come_back_whole(tmp_path):
+    info = {"speed": np.float32(0.5), "path": [1, "x"], "far": float("inf")}
+    episodes = [
+        Episode(2**62, 0.1 + 0.2, 3, "capped", True, info, (1, 0), {"red": -0.5}),
+        Episode(2**62 + 1, -1e-300, 1, "terminated", None, {}, (0, 0), None),
+    ]
+    stored = entry(
+        model="'); DROP TABLE episodes; --", fingerprint="f", seed=2**62, score_range=(0, 1), notes=["é"]
+    )
+    with Store(tmp_path / "a?b#c%20 é.sqlite", create=True) as store:
+        store.replace_entries(["p"], [stored, entry(model="not utf-8: \udcff")])
+        for episode in episodes:
+            store.add("f", episode)
+    assert [file.name for file in tmp_path.iterdir()] == ["a?b#c%20 é.sqlite"]
+    with Store(tmp_path / "a?b#c%20 é.sqlite") as store:
+        assert store.entries() == [stored, entry(model=r"not utf-8: \udcff")]
+        assert store.result(stored, stored.seeds) == Result.from_episodes(episodes)
+
+
+def test_an_episode_is_kept_once_and_gaps_are_found(tmp_path):
+    with Store(tmp_path / "s", create=True) as store:
+        for fingerprint, seed, value in [("f", 1, 1.0), ("f", 1, 2.0), ("f", 3, 3.0), ("g", 2, 4.0)]:
+            store.add(fingerprint, Episode(seed, value, 1, "truncated"))
+        assert store.returns("f", range(9)).tolist() == [1, 3]
+        assert (store.missing("f", range(1, 5)), store.count("f", range(3))) == ([2, 4], 1)
+
+
+def test_a_plan_replaces_only_its_own_entries(tmp_path):
+    with Store(tmp_path / "s", create=True) as store:
+        for plan, model in [("p", "old"), ("q", "other"), ("p", "new")]:
+            store.replace_entries([plan], [entry(plan=plan, model=model)])
+        assert [found.model for found in store.entries()] == ["new", "other"]
+
+
+@pytest.mark.parametrize("attempt", range(5))
+def test_writers_may_create_and_fill_one_database_at_the_same_moment(tmp_path, attempt):
+    together = threading.Barrier(4)
+
+    def write(first):
+        together.wait()
+        with Store(tmp_path / "s", create=True) as store:
+            for seed in range(first, first + 20):
+                store.add("f", Episode(seed, seed, 1, "truncated"))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, [0, 10, 20, 30]))
+    assert select(tmp_path / "s", "SELECT seed, return FROM episodes") == [(n, n) for n in range(50)]
+
+
+def test_the_version_1_sample_reads(tmp_path):
+    with Store(Path(shutil.copy(SAMPLE, tmp_path))) as store:
+        a, b, broken = store.entries()
+        assert store.result(a, a.seeds).returns.tolist() == returns(range(3), bias=1)
+        assert store.result(b, b.fresh_seeds).returns.tolist() == returns(range(3, 6), bias=2)
+        assert "empty file" in broken.failure
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("PRAGMA user_version = 2", "sweep database format version 2 is newer"),
+        ("PRAGMA application_id = 0", "this is no sweep database"),
+        ("UPDATE entries SET notes = '{'", "a row is not as a sweep writes it"),
+        (None, "file is not a database"),
+    ],
+)
+def test_other_files_are_refused_and_left_as_they_were(tmp_path, change, message):
+    file = Path(shutil.copy(SAMPLE, tmp_path))
+    if change:
+        connection = sqlite3.connect(file, isolation_level=None)
+        connection.execute(change)
+        connection.close()
+    else:
+        file.write_text("somebody's notes\n" * 20)
+    before = file.read_bytes()
+    with pytest.raises(PolicyRunnerError, match=message), Store(file, create=True) as store:
+        store.entries()
+    assert file.read_bytes() == before
