@@ -54,10 +54,11 @@ class Draft:
         return [name for name in self.graph.inputs if self.input(name).role in roles]
 
     def open_outputs(self) -> list[Head]:
-        """The outputs that are computed, and are not taken as memory."""
+        """The outputs that are neither constant, nor memory, nor a placeholder handed back."""
         taken = {self.input(name).output for name in self.inputs_with("memory")}
         heads = self.graph.outputs.values()
-        return [h for h in heads if h.name not in taken and h.passes is None and (h.inputs or h.noise)]
+        passable = (None, *self.inputs_with("observation"))
+        return [h for h in heads if h.name not in taken and h.passes in passable and (h.inputs or h.noise)]
 
     def set_input(self, name: str, level: Level, why: str, **fields: Any) -> None:
         """Set fields of an `Input`, unless it already has another role than the one given here."""
@@ -122,6 +123,6 @@ def setting(part: str, **fields: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str) and value[:1].isalnum() and value == value.strip() and value.lower() != "null":
+    if isinstance(value, str) and value[:1].isalnum() and value == value.strip():
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

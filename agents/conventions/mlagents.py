@@ -85,7 +85,7 @@ class _Model:
             self.draft.set_input(name, "known", _BY_NAME, role="memory", output=head.name)
             if size != head.size:
                 self.draft.warn(
-                    f"memory_size is {size}, but {head.name!r} holds {head.size} numbers, which is what counts"
+                    f"memory_size is {size}, but {head.name!r} holds {head.size} numbers; that is used"
                 )
         elif size:
             missing = "recurrent_out" if name else "recurrent_in"
@@ -94,6 +94,14 @@ class _Model:
     def set_sensors(self) -> None:
         draft = self.draft
         sensors = {plain: name for plain, name in self.inputs.items() if _SENSOR.fullmatch(plain)}
+        if len(sensors) > 1 and "" in draft.observed:
+            shapes = ", ".join(f"{name!r} {draft.graph.inputs[name].shape[1:]}" for name in sensors.values())
+            for name in sensors.values():
+                draft.refuse(
+                    f"inputs.{name}",
+                    f"the model has the sensors {shapes}, but the observation is one array of shape "
+                    f"{shape_of(draft.observed[''])}; give a Tuple with an entry for each sensor, in order",
+                )
         in_order = isinstance(draft.contract.observation_space, spaces.Tuple)
         for plain, name in sensors.items():
             keys = self._sensor_keys(plain) if in_order else None
@@ -140,12 +148,15 @@ class _Model:
 
     def _head(self, sort: str) -> Head | None:
         plain, twin = self.outputs.get(f"{sort}_actions"), self.outputs.get(f"deterministic_{sort}_actions")
-        if twin and (not plain or (self.draft.deterministic and twin.kinds() == plain.kinds())):
-            return twin  # SAC's twin lacks the Tanh, so there the sampled output is run without noise
+        # SAC's twin lacks the Tanh, so there the sampled output is run without its noise.
+        lacks_tanh = plain and twin and plain.noise and (plain.kinds(), twin.kinds()) == ({"tanh"}, {"raw"})
+        if twin and (not plain or (self.draft.deterministic and not lacks_tanh)):
+            return twin
         old, declared = self.outputs.get("action"), sum(self.constant(f"{sort}_action_output_shape"))
         if plain and old and declared and plain.size != declared == old.size and plain.kinds() != {"indices"}:
             self.draft.warn(
-                f"{plain.name!r} holds {plain.size} numbers, not the {declared} declared, so {old.name!r} is read"
+                f"{plain.name!r} holds {plain.size} numbers where {declared} are declared, "
+                f"so {old.name!r} is read instead"
             )
             return old
         if plain or {"continuous_actions", "discrete_actions"} & self.outputs.keys():
@@ -181,11 +192,12 @@ class _Model:
             )
         asked = [count for key in choices for count in branches(draft.acted[key])]
         found = self._branches(discrete) if discrete else []
-        if found != asked and (found is not None or (discrete and discrete.size != sum(asked))):
+        total = discrete.size if discrete and found is None else None  # where the graph hides the split
+        if found != asked and total != sum(asked):
             draft.refuse(
                 action_key(choices[0] if choices else "discrete"),
-                f"the model's discrete branches have {found if found is not None else discrete and discrete.size} "
-                f"choices, but the action space's have {asked}; {remedy}",
+                f"the model's discrete branches have {total or found} choices, "
+                f"but the action space's have {asked}; {remedy}",
             )
 
 

@@ -45,7 +45,8 @@ def _pair_by_number(draft: Draft, named: dict[str, str]) -> None:
     if all(named[name] == output for name, output in by_flow.items()):
         for name, output in named.items():
             if output in options[name]:
-                why = f"RLlib numbers its states alike; to confirm it, {setting(f'inputs.{name}', output=output)}"
+                same = setting(f"inputs.{name}", output=output)
+                why = f"RLlib numbers its states alike; to confirm it, {same}"
                 draft.set_input(name, "assumed", why, role="memory", output=output)
 
 

@@ -9,6 +9,7 @@ import re
 from gymnasium import spaces
 
 from policyrunner.agents.draft import Draft, setting
+from policyrunner.agents.spaces import branches
 from policyrunner.policies.analysis import Head
 
 _MODULES = re.compile(r"(^|\.)(mlp_extractor|action_net|latent_pi|q_net|quantile_net|features_extractor)\.")
@@ -29,6 +30,8 @@ def apply(draft: Draft) -> None:
         head, leaf = draft.graph.outputs[acting[0]], draft.acted[""]
         if modules[head.name] & {"q_net", "quantile_net"}:
             _values(draft, head)
+        elif modules[head.name] == {"action_net"} and head.kinds() == {"raw"} and branches(leaf):
+            draft.set_action("", "known", "they come from Stable-Baselines3's action_net", scores="logits")
         elif isinstance(leaf, spaces.Box) and any("latent_pi." in name for name in weights):
             _sac(draft, head, leaf, [name for name, found in modules.items() if found == {"log_std"}])
     if any(head.density for head in draft.graph.outputs.values()):
@@ -36,7 +39,7 @@ def apply(draft: Draft) -> None:
 
 
 def _modules(draft: Draft, head: Head) -> set[str]:
-    """The modules that an output's last layers belong to. Equal biases share a name, so weights count first."""
+    """The modules of an output's last layers. Equal biases share a name, so weights count first."""
     found = [match for name in draft.graph.weights(head.name) if (match := _HEADS.search(name))]
     return {match[1] for match in found if match[2] == "weight"} or {match[1] for match in found}
 

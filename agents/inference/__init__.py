@@ -87,6 +87,8 @@ def _check_spaces(draft: Draft) -> None:
 
 
 def _complete(draft: Draft, statistics: Normalization | None) -> None:
+    if draft.contract.observation_space is not None and not draft.observed:
+        return
     # Proofs go ahead of conventions, which rest on names; they cannot differ unless the names lie.
     memory.pair_proven(draft)
     signals.find_masks(draft)
@@ -98,10 +100,12 @@ def _complete(draft: Draft, statistics: Normalization | None) -> None:
     memory.pair_assumed(draft)
     if draft.contract.action_space is None:
         derived.derive_action_space(draft)
+        signals.find_mask_entry(draft)
     find_actions(draft)
     signals.find_signals(draft)
     if draft.contract.observation_space is None:
         derived.derive_observation_space(draft)
+    declared.check_names(draft)  # against derived spaces, this time
     signals.settle_rest(draft)
     memory.check_memory(draft)
     signals.check_signals(draft)

@@ -47,11 +47,12 @@ def _groups(draft: Draft) -> list[dict[str, Space]]:
     apart = [{key: leaf} for key, leaf in wanted.items()]
     if len(wanted) < 2:
         return apart
-    if _fitting(draft, wanted):
+    fit_apart = len(candidates(draft)) >= len(apart) and all(_fitting(draft, group) for group in apart)
+    if _fitting(draft, wanted) and not fit_apart:
         return [wanted]
     boxes = {key: leaf for key, leaf in wanted.items() if isinstance(leaf, spaces.Box)}
     sorts = [group for group in (boxes, {k: v for k, v in wanted.items() if k not in boxes}) if group]
-    if len(candidates(draft)) >= len(apart) and all(_fitting(draft, group) for group in apart):
+    if fit_apart:
         return sorted(apart, key=lambda group: len(narrow(draft, _fitting(draft, group), group)[0]))
     return sorts if len(candidates(draft)) > 1 else [wanted]
 
@@ -88,13 +89,13 @@ def _read(draft: Draft, head: Head, group: Mapping[str, Space]) -> None:
     else:
         for key, piece in found[0].items():
             if len(group) > 1 or piece.log_std_offset is not None:
-                why = f"output {head.name!r} holds {_in_words(found[0])}; to confirm or change it, {choose(found[0])}"
+                why = f"output {head.name!r} holds {_in_words(found[0])}; to confirm it, {choose(found[0])}"
                 draft.set_action(key, "assumed", why, offset=piece.offset)
             decode(draft, key, head, piece)
         if head.noise and draft.deterministic and not draft.is_packed:
             draft.warn(
-                f"output {head.name!r} is sampled inside the graph; deterministic mode takes the mode instead "
-                "(--stochastic, or deterministic=False, keeps the sampling)"
+                f"output {head.name!r} is sampled inside the graph; deterministic mode takes the mode "
+                "instead (--stochastic, or deterministic=False, keeps the sampling)"
             )
 
 
@@ -122,7 +123,8 @@ def _mismatch(draft: Draft, heads: list[Head], group: Mapping[str, Space]) -> st
     else:
         needs = f"scores of shape ({scores},) or {numbers} {'index' if numbers == 1 else 'indices'}"
     has = " and ".join(
-        f"output {head.name!r} has shape {_row_shape(draft, head)} ({contradiction(draft, head, group) or head})"
+        f"output {head.name!r} has shape {_row_shape(draft, head)} "
+        f"({contradiction(draft, head, group) or head})"
         for head in heads[:6]
     )
     return f"{_wanted(draft, group)} needs {needs}, but {has}; {_likely_fix(draft, heads, group, scores)}"

@@ -27,7 +27,7 @@ def from_metadata(policy: Policy) -> Contract:
 
 
 def _noted_space(text: str) -> Space | None:
-    """A space from JSON such as {"type": "Discrete", "n": 3}, or from its text. Anything else says nothing."""
+    """A space from JSON such as {"type": "Discrete", "n": 3}, or from its text. All else says nothing."""
     try:
         match json.loads(text) if text.lstrip().startswith("{") else text:
             case {"type": "Box", "low": low, "high": high, "shape": shape}:

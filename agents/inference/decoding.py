@@ -8,7 +8,7 @@ from policyrunner.agents.inference.declared import brief
 from policyrunner.agents.inference.layouts import Piece
 from policyrunner.agents.inference.names import suggests, words
 from policyrunner.agents.spaces import Space, branches, starts
-from policyrunner.policies.analysis import Head
+from policyrunner.policies.analysis import Head, Kind, Range
 
 
 def decode(draft: Draft, key: str, head: Head, piece: Piece) -> None:
@@ -25,14 +25,8 @@ def decode(draft: Draft, key: str, head: Head, piece: Piece) -> None:
 
 
 def _decode_numbers(draft: Draft, key: str, head: Head, piece: Piece, leaf: spaces.Box) -> None:
-    part, bounds = action_key(key), head.bounds(piece.offset, piece.width)
+    bounds, kinds = head.bounds(piece.offset, piece.width), head.kinds(piece.offset, piece.width)
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
-    kinds = head.kinds(piece.offset, piece.width)
-    what = (
-        f"ends in {'Tanh' if kinds == {'tanh'} else 'Sigmoid'}"
-        if kinds <= {"tanh", "sigmoid"}
-        else f"keeps to {bounds}"
-    )
     if draft.action(key).range is not None:
         draft.set_action(key, "known", "a range is set", decode="rescale")
     elif np.isinf(low).all() and np.isinf(high).all():
@@ -41,35 +35,35 @@ def _decode_numbers(draft: Draft, key: str, head: Head, piece: Piece, leaf: spac
         draft.set_action(key, "known", "the graph already keeps to exactly the space's bounds", decode="clip")
     elif not bounds.is_bounded or not leaf.is_bounded() or kinds == {"probabilities"}:
         draft.set_action(key, "known", "the numbers can leave the space's bounds", decode="clip")
-    elif bounds.equals(-1, 1) or bounds.equals(0, 1):
-        why = f"the graph {what} and the space is {brief(leaf)}, so it is rescaled; otherwise {setting(part, decode='clip')}"
-        draft.set_action(
-            key, "assumed", why, decode="rescale", range=(0.0, 1.0) if bounds.equals(0, 1) else None
-        )
-    elif bounds.within(low, high) and kinds != {"rescaled"}:
-        draft.set_action(key, "known", f"the graph {what}, within the space's bounds", decode="clip")
     else:
-        span = (round(float(bounds.low.min()), 6), round(float(bounds.high.max()), 6))
-        other = setting(part, decode="rescale", range=span)
-        why = f"the graph {what}, which are not the bounds of {brief(leaf)}, and is only clipped; otherwise {other}"
+        _decode_other_bounds(draft, key, bounds, kinds, leaf)
+
+
+def _decode_other_bounds(draft: Draft, key: str, bounds: Range, kinds: set[Kind], leaf: spaces.Box) -> None:
+    """The graph has bounds, and they are not the space's."""
+    ending = f"ends in {min(kinds).title()}" if kinds in ({"tanh"}, {"sigmoid"}) else f"keeps to {bounds}"
+    facts, part = f"the graph {ending} and the space is {brief(leaf)}", action_key(key)
+    span = (round(float(bounds.low.min()), 6), round(float(bounds.high.max()), 6))
+    if bounds.equals(-1, 1) or bounds.equals(0, 1):
+        why = f"{facts}, so it is rescaled; otherwise {setting(part, decode='clip')}"
+        draft.set_action(key, "assumed", why, decode="rescale", range=None if span[0] < -0.5 else (0.0, 1.0))
+    elif bounds.within(leaf.low.ravel(), leaf.high.ravel()) and kinds != {"rescaled"}:
+        draft.set_action(key, "known", facts, decode="clip")
+    else:
+        why = f"{facts}, and it is only clipped; otherwise {setting(part, decode='rescale', range=span)}"
         draft.set_action(key, "assumed", why, decode="clip")
 
 
 def _find_log_std(draft: Draft, key: str, head: Head, piece: Piece) -> None:
-    if piece.log_std_offset is not None:
-        if draft.action(key).log_std is None:
-            draft.set_action(
-                key, "known", "they follow the means", log_std=head.name, log_std_offset=piece.log_std_offset
-            )
+    if draft.action(key).log_std is not None:
+        return
+    if (place := piece.log_std_offset) is not None:
+        draft.set_action(key, "known", "they follow the means", log_std=head.name, log_std_offset=place)
     elif not draft.deterministic and not head.noise and head.kinds() <= {"raw", "clipped"}:
-        sized = [
-            other.name
-            for other in draft.graph.outputs.values()
-            if other.size == head.size and other is not head
-        ]
-        named = [name for name in sized if suggests(name, "spread") and "log" in "".join(words(name))]
-        if len(named) == 1 and "var" not in "".join(words(named[0])):
-            why = f"output {named[0]!r} is named as log-stds; to confirm it, {setting(action_key(key), log_std=named[0])}"
+        sized = [h.name for h in draft.graph.outputs.values() if h.size == head.size and h is not head]
+        if len(named := [name for name in sized if suggests(name, "log_std")]) == 1:
+            same = setting(action_key(key), log_std=named[0])
+            why = f"output {named[0]!r} is named as log-stds; to confirm it, {same}"
             draft.set_action(key, "assumed", why, log_std=named[0], log_std_offset=piece.offset or None)
 
 
@@ -150,5 +144,5 @@ def _assume_scores(draft: Draft, key: str, head: Head) -> None:
         why = f"output {head.name!r} is named as Q-values; otherwise {setting(part, scores='logits')}"
         draft.set_action(key, "assumed", why, scores="values")
     else:
-        why = f"the scores are sampled as logits, which Q-values must not be; to confirm it, {setting(part, scores='logits')}"
+        why = f"the scores are logits, not Q-values; to confirm it, {setting(part, scores='logits')}"
         draft.set_action(key, "assumed", why, scores="logits")

@@ -41,10 +41,10 @@ def _space_of(draft: Draft, head: Head) -> Space | None:
         return discrete_space(counts) if is_alike and min(counts) > 1 and _is_flat(head, counts) else None
     if head.kinds() == {"integers"} and head.range.equals(0, 1):
         return spaces.MultiBinary(head.size) if head.size > 1 else None
-    # A bare Tanh or a clip to ±1 says nothing: the env's own bounds are usually applied afterwards.
-    if head.kinds() <= {"rescaled", "clipped"} and head.range.is_bounded and not head.range.is_fixed:
-        if not head.range.equals(-1, 1) and not head.range.equals(0, 1) and head.kinds() == {"rescaled"}:
-            return spaces.Box(head.range.low.astype(np.float32), head.range.high.astype(np.float32))
+    # A bare Tanh or a clip says nothing: the env's own bounds are usually applied afterwards.
+    is_unit = head.range.equals(-1, 1) or head.range.equals(0, 1)
+    if head.kinds() == {"rescaled"} and head.range.is_bounded and not head.range.is_fixed and not is_unit:
+        return spaces.Box(head.range.low.astype(np.float32), head.range.high.astype(np.float32))
     return None
 
 

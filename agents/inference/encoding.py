@@ -1,6 +1,5 @@
 """How a leaf of the observation space goes into an input, and what to say when it cannot."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,7 +75,8 @@ def _fit_layout(shape: tuple[int, ...], use: Use) -> Fit | None:
         if _long_axes(moved) == theirs:
             return Fit("known", f"the env gives {shape} and the model takes {moved}", {"transpose": axes})
         if len(shape) == 4 and _long_axes((moved[0] * moved[1], *moved[2:])) == theirs:
-            why = f"the frames' channels follow each other, oldest frame first; otherwise {setting(key, transpose=(3, 0, 1, 2))}"
+            other = setting(key, transpose=(3, 0, 1, 2))
+            why = f"the frames are joined into channels, one frame after the other; otherwise {other}"
             return Fit("assumed", why, {"transpose": axes})
     return None
 
@@ -138,7 +138,7 @@ def _scale_pixels(draft: Draft, name: str) -> None:
     if use.scales_pixels or (use.is_normalised and not use.is_convolved):
         draft.set_input(name, "known", "the graph scales the pixels itself", scale=1.0)
     elif use.is_convolved:
-        why = f"pixels up to 255 reach a convolution undivided, so they are divided; otherwise {setting(key, scale=1)}"
+        why = f"pixels are divided by 255, as the graph does not do that; otherwise {setting(key, scale=1)}"
         draft.set_input(name, "assumed", why, scale=1 / 255)
     else:
         why = f"numbers up to 255 are fed as they are; to divide them, {setting(key, scale='1/255')}"
@@ -150,13 +150,13 @@ def mismatch(draft: Draft, name: str, keys: Sequence[str]) -> str:
     use, parts = draft.graph.inputs[name], [draft.observed[key] for key in keys]
     shape = row_shape(input_specs(draft.policy)[name], use.shape)
     takes = f"indices below {list(use.choices)}" if use.choices else f"shape {shape}"
-    if keys == [""] or keys == ("",):
+    if list(keys) == [""]:
         has = f"the observation is {_shown(parts[0])}"
     else:
         listed = ", ".join(f"{key!r} {_shown(leaf)}" for key, leaf in zip(keys, parts, strict=True))
         has = f"the observation has {listed or 'nothing left for it'}"
-    fix = _likely_fix(draft, name, parts) if parts else None
-    return f"input {name!r} takes {takes}, but {has}; {fix or 'use the env and wrappers that the model was trained with'}"
+    fix = (parts and _likely_fix(draft, name, parts)) or "use the env and wrappers of training"
+    return f"input {name!r} takes {takes}, but {has}; {fix}"
 
 
 def _shown(leaf: Space) -> str:
@@ -173,7 +173,7 @@ def _likely_fix(draft: Draft, name: str, parts: list[Space]) -> str | None:
     if has == use.size and len(parts) == 1 and isinstance(parts[0], spaces.Box):
         axes = tuple(range(len(shape)))
         turned = f"{setting(key, transpose=axes[::-1])} transposes it, and " if len(axes) > 1 else ""
-        return f"the sizes agree, but not the layout: {turned}{setting(key, transpose=axes)} reshapes it as it is"
+        return f"the sizes agree, but not the layout: {turned}{setting(key, transpose=axes)} reshapes it"
     if use.size == has + 1:
         return (
             "that is one value more, so it may have been trained with a time feature "
@@ -188,6 +188,6 @@ def _likely_fix(draft: Draft, name: str, parts: list[Space]) -> str | None:
     if len(shape) == 3 and use.is_convolved:
         return "resize, gray or stack the frames as in training (gymnasium.wrappers has one for each)"
     others = [draft.graph.inputs[other].size for other in draft.inputs_with(None, "observation")]
-    if len(others) > 1 and math.fsum(others) == has:
+    if len(others) > 1 and sum(others) == has:
         return "its inputs together have that many values, so give a Dict or Tuple with an entry for each"
     return None

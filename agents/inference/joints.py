@@ -1,5 +1,6 @@
 """Reordering by name, where the model and the env both name their joints."""
 
+import itertools
 from collections import Counter
 
 from policyrunner.agents.draft import Draft, action_key, setting
@@ -37,7 +38,8 @@ def _reorder_actions(draft: Draft, count: int) -> None:
         example = setting(action_key(next(iter(draft.acted))), joints_at=[0])
         draft.refuse(
             "joints",
-            f"no one part of the action has a number for each of the {count} joints; say where they start, as in {example}",
+            f"no one part of the action has a number for each of the {count} joints; "
+            f"say where they start, as in {example}",
         )
     for key, leaf in draft.acted.items():
         _check_runs(draft, action_key(key), draft.action(key).joints_at, count, size_of(leaf))
@@ -65,8 +67,8 @@ def _reorder_observations(draft: Draft, count: int) -> None:
 
 def _check_runs(draft: Draft, part: str, starts: tuple[int, ...] | None, count: int, size: int) -> None:
     edges = [*sorted(starts or ()), size]
-    if any(start + count > following for start, following in zip(edges, edges[1:], strict=False)):
+    if any(start + count > following for start, following in itertools.pairwise(edges)):
         draft.refuse(
             part,
-            f"{part}.joints_at: runs of {count} from {edges[:-1]} overlap or pass its {size} numbers; correct it",
+            f"{part}.joints_at: runs of {count} from {edges[:-1]} overlap or pass {size}; correct it",
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+import numpy as np
 from gymnasium import spaces
 
 from policyrunner.agents.contract import Action
@@ -120,7 +121,7 @@ def _can_be_numbers(head: Head, leaf: spaces.Box, piece: Piece) -> bool:
         return not (kinds | spreads) & (_WHOLE | _NORMALISED) and not spreads & {"tanh", "sigmoid"}
     if kinds & _NORMALISED:  # shares that sum to one, as in a portfolio
         return kinds == {"probabilities"} and bool((leaf.low >= 0).all())
-    return "indices" not in kinds or leaf.dtype is not None and leaf.dtype.kind != "f"
+    return "indices" not in kinds or np.dtype(leaf.dtype).kind != "f"
 
 
 def _quantiles(draft: Draft, head: Head, key: str, leaf: Space) -> Piece | None:

@@ -29,9 +29,12 @@ def successors(draft: Draft, name: str) -> list[str]:
         return []
     declared = draft.input(name).role == "memory" or suggests(name, "memory")
     heads = [h for h in heads if declared or graph.carries(h.name, name) or graph.is_hidden(h.name)]
-    others = [h for h in heads if not any(suggests(h.name, what) for what in ("action", "value", "spread"))]
-    heads = [h for h in heads if h in others or suggests(h.name, "memory")] or heads
+    heads = [head for head in heads if not _is_named_otherwise(head.name)] or (heads if declared else [])
     return [head.name for head in [head for head in heads if head.shape == use.shape] or heads]
+
+
+def _is_named_otherwise(output: str) -> bool:
+    return not suggests(output, "memory") and any(suggests(output, w) for w in ("action", "value", "spread"))
 
 
 def pair_assumed(draft: Draft) -> None:
@@ -47,12 +50,13 @@ def pair_assumed(draft: Draft) -> None:
         elif len(options) == 1 and len(named) == 1:
             pairs.setdefault(name, named[0])
         if name in pairs:
-            why = f"output {pairs[name]!r} is the one that can be its next value; otherwise {setting(part, role='constant')}"
+            same = setting(part, output=pairs[name])
+            why = f"it is memory, and output {pairs[name]!r} is its next value; to confirm it, {same}"
             fields = {"role": "memory"} if draft.input(name).role is None else {}
             draft.set_input(name, "assumed", why, **fields, output=pairs[name])
         elif left:
             readings = {f"from output {out!r}": setting(part, role="memory", output=out) for out in left}
-            draft.refuse_as_ambiguous(part, f"input {name!r} looks like memory, but is fed back", readings)
+            draft.refuse_as_ambiguous(part, f"input {name!r} looks like memory, of several outputs", readings)
 
 
 def _is_open(draft: Draft, name: str) -> bool:

@@ -9,10 +9,11 @@ _HINTS = {
     "length": r"seq lens?|sequence lengths?|batch size",
     "noise": r"epsilon|eps|noise",
     "mask": r"masks?|legal actions|(avail|available|valid) actions",
+    "log_std": r"log ?(std|sigma)s?",
     "spread": r"log ?(std|sigma|var)s?|stds?|stddev|sigmas?",
     "value": r"values?(?<!q values)(?<!q value)(?<!action values)|vf|critic|log ?probs?$|logp|entropy",
     "observation": r"obs|observations?",
-    "action": r"actions?|act|mu|means?|logits|probs|probabilities|policy$|pi$|q|qvalues|quantiles",
+    "action": r"actions?|act|mu|means?|logits|probs|probabilities|policy$|pi$|q values?|qvalues|quantiles",
     "memory": r"states?|hidden|cell|memory|mem|recurrent|rnn|lstm|gru|carry|count|counter|[hc][xn]?",
 }
 

@@ -78,6 +78,12 @@ def _fits(draft: Draft, name: str, key: str) -> bool:
     return fit(draft.observed[key], draft.graph.inputs[name], draft.input(name)) is not None
 
 
+def _fitting(draft: Draft, name: str) -> list[str]:
+    """The free leaves that fit an input. Some models see the action mask too, but it comes last."""
+    keys = [key for key in _free(draft) if _fits(draft, name, key)]
+    return [key for key in keys if key != draft.contract.mask.key] or keys
+
+
 def _bind(draft: Draft, name: str, keys: list[str], level: Level, why: str) -> None:
     fields = {} if keys == [""] else {"keys": tuple(keys)}
     if draft.input(name).role is None:
@@ -113,7 +119,7 @@ def _bind_by_shape(draft: Draft, names: list[str]) -> None:
         return
     while True:
         pending = [name for name in names if name in _unbound(draft)]
-        options = {name: [key for key in _free(draft) if _fits(draft, name, key)] for name in pending}
+        options = {name: _fitting(draft, name) for name in pending}
         claims = Counter(keys[0] for keys in options.values() if len(keys) == 1)
         unique = {name: keys[0] for name, keys in options.items() if len(keys) == 1 and claims[keys[0]] == 1}
         if not unique:

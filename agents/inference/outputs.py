@@ -40,9 +40,9 @@ def contradiction(draft: Draft, head: Head, wanted: Mapping[str, Space]) -> str 
     is_box = [isinstance(leaf, spaces.Box) for leaf in wanted.values()]
     densities = [other for other in draft.graph.outputs.values() if other.density]
     sorts = {other.density for other in densities if head.features and head.features <= other.features}
-    if len(draft.acted) == 1 and densities and head.features and not sorts and head.size == 1:
-        if any(other.features & rival.features for other in densities for rival in candidates(draft)):
-            return "a value, since the log-probability does not depend on it"
+    has_other = any(other.features & rival.features for other in densities for rival in candidates(draft))
+    if len(draft.acted) == 1 and has_other and head.features and not sorts and head.size == 1:
+        return "a value, since the log-probability does not depend on it"
     if len(draft.acted) == 1 and sorts == {"discrete" if is_box[0] else "continuous"}:
         return f"a {sorts.pop()} action, judging by its log-probability"
     return None
@@ -58,17 +58,18 @@ def narrow(draft: Draft, heads: list[Head], wanted: Mapping[str, Space]) -> tupl
     )
     if others := [f"{name!r} is {what}" for name, what in draft.ruled_out.items()]:
         why = f"it fits the action space, and {' and '.join(others)}"
-    for clue in _clues(draft, lambda: heads, wanted):
-        kept = [head for head in heads if clue.holds(head)]
-        if 0 < len(kept) < len(heads):
-            heads = kept
+    left = list(heads)
+    for clue in _clues(draft, left, wanted):
+        kept = [head for head in left if clue.holds(head)]
+        if 0 < len(kept) < len(left):
+            left[:] = kept
             if level == "known" or clue.level == "assumed":
                 level, why = clue.level, clue.why
-    return heads, level, why
+    return left, level, why
 
 
-def _clues(draft: Draft, left: Callable[[], list[Head]], wanted: Mapping[str, Space]) -> Iterator[Clue]:
-    """The strongest first. `left` gives the outputs that are still in the running."""
+def _clues(draft: Draft, left: list[Head], wanted: Mapping[str, Space]) -> Iterator[Clue]:
+    """The strongest first. `left` shrinks to the outputs that are still in the running as they are used."""
     graph = draft.graph
     observed = set(draft.inputs_with("observation"))
     densities = [head for head in graph.outputs.values() if head.density]
@@ -82,21 +83,22 @@ def _clues(draft: Draft, left: Callable[[], list[Head]], wanted: Mapping[str, Sp
         "the log-probability depends on it",
         lambda h: any(h.features and h.features <= other.features for other in densities),
     )
-    if _are_one_head(left()) or any(head.noise for head in left()):
+    if _are_one_head(left) or any(head.noise for head in left):
         yield from _views_of_one_head(draft, left, wanted)
-    yield Clue("known", "the others are copies of it", lambda h: h is _first_of_copies(draft, left()))
+    yield Clue("known", "the others are copies of it", lambda h: h is _first_of_copies(draft, left))
     if len(wanted) == 1 and len(draft.acted) > 1:
         yield Clue(
             "known", "it has the leaf's name and shape", lambda h: likeness(h.name, next(iter(wanted))) > 0
         )
-    named = [head for head in left() if _is_named_action(head)]
-    shaped = [head for head in left() if _is_shaped_as_action(head, wanted)]
+    named = [head for head in left if _is_named_action(head)]
+    shaped = [head for head in left if _is_shaped_as_action(head, wanted)]
     if not named or not shaped or any(head in named for head in shaped):  # if they disagree, neither decides
         yield Clue("assumed", "it ends as an action does", lambda h: any(h is other for other in shaped))
         yield Clue("assumed", "it is named as an action", _is_named_action)
         yield Clue(
             "assumed", "the others are named as values or deviations", lambda h: not _is_named_otherwise(h)
         )
+        yield Clue("assumed", "the others hand back the observation", lambda h: h.passes is None)
 
 
 def _are_one_head(heads: list[Head]) -> bool:
@@ -104,11 +106,10 @@ def _are_one_head(heads: list[Head]) -> bool:
     return all(h.features for h in heads) and any(all(b.features <= a.features for b in heads) for a in heads)
 
 
-def _views_of_one_head(
-    draft: Draft, left: Callable[[], list[Head]], wanted: Mapping[str, Space]
-) -> Iterator[Clue]:
+def _views_of_one_head(draft: Draft, left: list[Head], wanted: Mapping[str, Space]) -> Iterator[Clue]:
     def is_last(head: Head) -> bool:
-        return not any(draft.graph.refines(other.name, head.name) for other in left())
+        is_finished = is_discrete or head.range.is_bounded  # any other function of a mean may be anything
+        return is_finished and not any(draft.graph.refines(other.name, head.name) for other in left)
 
     is_discrete = not any(isinstance(leaf, spaces.Box) for leaf in wanted.values())
     if is_discrete and draft.deterministic:
@@ -119,8 +120,8 @@ def _views_of_one_head(
     if is_discrete and not draft.deterministic:
         yield Clue("known", "it holds the scores to sample from", lambda h: not h.kinds() <= _CHOSEN)
     yield Clue("known", "it is computed from the others", is_last)
-    if is_discrete and len({head.features for head in left()}) == 1:
-        yield Clue("known", "the others hold the same scores", lambda h: h is left()[0])
+    if is_discrete and len({head.features for head in left}) == 1:
+        yield Clue("known", "the others hold the same scores", lambda h: h is left[0])
 
 
 def _first_of_copies(draft: Draft, heads: list[Head]) -> Head | None:

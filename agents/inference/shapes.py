@@ -15,7 +15,7 @@ _EXAMPLE = 10  # a length to show in messages
 
 
 def input_specs(policy: Policy) -> dict[str, TensorSpec]:
-    """The inputs by name. A file with open sizes cannot be probed for its batch axis; it is then the first."""
+    """The inputs by name. Where open sizes keep the batch axis from being probed, it is the first."""
     return {
         spec.name: TensorSpec(spec.name, spec.dtype, spec.shape, 0)
         if spec.batch_axis is None and spec.shape and not isinstance(spec.shape[0], int)

@@ -163,6 +163,6 @@ def check_signals(draft: Draft) -> None:
     ):
         draft.refuse(
             "mask",
-            f"mask.key: the entry {mask.key!r} has shape {draft.observed[mask.key].shape}, but the action space "
-            f"has {mask_size(space)} choices; name another entry",
+            f"mask.key: the entry {mask.key!r} has shape {draft.observed[mask.key].shape}, "
+            f"but the action space has {mask_size(space)} choices; name another entry",
         )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from policyrunner.policies.analysis import heads, memory
 from policyrunner.policies.analysis.elements import Elements, shape
@@ -25,7 +26,7 @@ class Analysis:
     """
 
     def __init__(self, model: Model) -> None:
-        graph = model.graph
+        graph = _merged(model)
         self._elements, self._ranges, self._sets = Elements(), Ranges(graph), input_sets(graph)
         self._noise = {noise.name: noise.kind for noise in model.noise}
         self._inputs = {value.name or "": value for value in graph.inputs}
@@ -98,3 +99,11 @@ class Analysis:
         """Of the outputs that each input could be fed from, the one that the flow of data leaves, if any."""
         values = {self._inputs[name]: [self._outputs[o] for o in outs] for name, outs in options.items()}
         return {a.name or "": b.name or "" for a, b in memory.pair_by_flow(values).items()}
+
+
+def _merged(model: Model) -> ir.Graph:
+    """A copy that computes nothing twice. Export wrappers often run a network once for each output."""
+    copy = model.copy().ir
+    common.DeduplicateInitializersPass(size_limit=8)(copy)  # axes and the like; weights keep their names
+    common.CommonSubexpressionEliminationPass()(copy)
+    return copy.graph

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from policyrunner.policies.graphs import constant, reads
+from policyrunner.policies.graphs import reads
 
 RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _WEIGHTED = RECURRENT | {"Gemm", "MatMul", "Einsum", "Conv", "ConvTranspose", "MatMulInteger", "ConvInteger"}
@@ -24,7 +24,7 @@ def operator(value: ir.Value | None) -> str:
 def operands(value: ir.Value) -> list[ir.Value]:
     """What a value is computed from directly, constants aside."""
     node = value.producer()
-    return [] if node is None else [read for read in reads(node) if constant(read) is None]
+    return [] if node is None else [read for read in reads(node) if read.const_value is None]
 
 
 def upstream(values: Iterable[ir.Value], stop: Callable[[ir.Node], bool] | None = None) -> set[ir.Value]:

@@ -11,10 +11,10 @@ from policyrunner.policies.analysis.flow import is_layer, operands, operator, up
 from policyrunner.policies.analysis.heads import root
 from policyrunner.policies.analysis.ranges import Range, Ranges, between
 from policyrunner.policies.graphs import attribute, constant, dtype_of, input_at
-from policyrunner.tensors import Array, TensorSpec
+from policyrunner.tensors import TensorSpec
 
 _NEVER = -15.0  # a logit this far down is never chosen; log(1e-7), a common floor, is -16.1
-_PIXEL_FACTOR = 1 / 100  # dividing by 255, 256 and 127.5 all pass
+_PIXEL_FACTOR = 1 / 30  # dividing by 255, by 127.5 or by the deviation of photographs all pass
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ def use_of(value: ir.Value, alone: list[ir.Node], elements: Elements) -> Use:
     is_signal = bool(joins) and not any(is_layer(user) for _, user in joins)
     trials = [Ranges(nodes, {value: between(n, n)}) for n in (0, 1)] if is_signal else []
     factor, is_normalised = _leading_arithmetic(value)
+    is_convolved = any(user.op_type == "Conv" for _, user in joins)
     return Use(
         TensorSpec(value.name or "", dtype_of(value), shape(value)),
         choices=_index_choices(value, nodes, elements),
@@ -70,9 +71,9 @@ def use_of(value: ir.Value, alone: list[ir.Node], elements: Elements) -> Use:
         keeps=_only([all(_keeps(trial[s], s, user) for s, user in joins) for trial in trials])
         if size(value) == 1
         else None,
-        is_convolved=any(user.op_type == "Conv" for _, user in joins),
+        is_convolved=is_convolved,
         is_normalised=is_normalised,
-        scales_pixels=factor < _PIXEL_FACTOR,
+        scales_pixels=factor < _PIXEL_FACTOR and (is_convolved or not is_normalised),
     )
 
 
@@ -142,31 +143,31 @@ def _indexing(node: ir.Node) -> tuple[ir.Value, int] | None:
 
 
 def _leading_arithmetic(value: ir.Value) -> tuple[float, bool]:
-    """The largest factor by which the graph first scales an input, and whether that is a normaliser."""
-    factor: Array = np.ones(())
-    shifted = scaled = varied = False
+    """The largest factor by which the graph first scales an input, and whether that is a normaliser.
+
+    A normaliser shifts and scales, and has a number for each entry or divides last. Anything less, such as
+    `2 * x - 1`, is a change of units.
+    """
+    factor, steps, is_per_entry = 1.0, [], False
     while (node := _next_step(value)) is not None:
         if node.op_type == "BatchNormalization":
-            return 1.0, True
+            return factor, True
         if node.op_type in ("Add", "Sub", "Mul", "Div"):
             numbers = [found for read in node.inputs if (found := constant(read)) is not None]
             if len(numbers) != 1 or not numbers[0].size:
                 break
-            number = np.abs(numbers[0].astype(np.float64))
-            varied |= bool(number.min() < number.max())
-            if node.op_type in ("Add", "Sub"):
-                shifted |= bool(number.any())
-            elif number.all():
-                scaled = True
-                factor = factor * (number.max() if node.op_type == "Mul" else 1 / number.min())
-                if factor < _PIXEL_FACTOR and not varied:  # pixels, whatever is done to them next
-                    return float(factor), False
-            # One number for all entries is a change of units, unless it looks like the usual formula.
-            varied |= node.op_type == "Div" and shifted
+            sizes = np.abs(numbers[0].astype(np.float64))
+            if node.op_type in ("Mul", "Div") and sizes.all():
+                factor *= float(sizes.max() if node.op_type == "Mul" else 1 / sizes.min())
+                if factor < _PIXEL_FACTOR and sizes.min() == sizes.max() and not is_per_entry:
+                    return factor, False  # pixels, whatever is done to them next
+            steps.append(node.op_type)
+            is_per_entry |= sizes.size > 1
         elif not moved(node) and node.op_type != "Clip":
             break
         value = node.outputs[0]
-    return float(factor), shifted and scaled and varied
+    has_both = bool({"Add", "Sub"} & set(steps) and {"Mul", "Div"} & set(steps))
+    return factor, has_both and (is_per_entry or steps[-1] == "Div")
 
 
 def _next_step(value: ir.Value) -> ir.Node | None:

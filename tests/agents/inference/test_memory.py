@@ -1,0 +1,148 @@
+import numpy as np
+import pytest
+from gymnasium.spaces import Discrete
+
+from tests.agents.driving import free
+from tests.agents.inference.support import drive, f32, level, readings, refusal
+from tests.support.models import judge, model, normal
+
+WEIGHTS = {"w": normal(1, 12, 2), "r": normal(1, 12, 3), "zero": [0], "one": f32(1), "shape": [-1, 3]}
+
+
+def lstm(inputs, outputs, before, after=""):
+    cell = 'step = Unsqueeze(obs, zero) all, hy, cy = LSTM<hidden_size=3>(step, w, r, "", "", hx, cx)'
+    body = f"{before} {cell} flat = Reshape(all, shape) y = Neg(flat) {after}"
+    return model(f"(float[1, 2] obs, {inputs}) => (float[1, 3] y, {outputs}) {{ {body} }}", **WEIGHTS)
+
+
+def by_hand(network, pairs, observations, **fixed):
+    """The actions of a plain loop that feeds the given outputs back."""
+    shapes = {v.name: [d.dim_value for d in v.type.tensor_type.shape.dim] for v in network.graph.input}
+    states, actions = {name: np.zeros(shapes[name], np.float32) for name in pairs}, []
+    for observation in observations:
+        outputs = judge(network, {"obs": observation[None], **states, **fixed})
+        states = {name: outputs[output] for name, output in pairs.items()}
+        actions.append(outputs["y"][0])
+    return actions
+
+
+def assert_driven(agent, network, pairs, **fixed):
+    observations = normal(4, 2)
+    actions = [agent.act(observation) for observation in observations]
+    np.testing.assert_allclose(actions, by_hand(network, pairs, observations, **fixed), atol=1e-5)
+
+
+def test_hidden_and_cell_states_are_never_swapped_whatever_their_names():
+    inputs, outputs = "float[1, 1, 3] h_in, float[1, 1, 3] c_in", "float[1, 1, 3] h_out, float[1, 1, 3] c_out"
+    network = lstm(
+        inputs,
+        outputs,
+        "hx = Identity(h_in) cx = Identity(c_in)",
+        "h_out = Identity(cy) c_out = Identity(hy)",
+    )
+    agent = drive(network, free(2), free(3))
+    assert_driven(agent, network, {"h_in": "c_out", "c_in": "h_out"})
+    assert not agent.told
+
+
+def test_a_joined_state_is_proven_through_splits_and_concats():
+    before = "s = Unsqueeze(a, zero) hx, cx = Split<axis=2, num_outputs=2>(s)"
+    network = lstm(
+        "float[1, 6] a", "float[1, 6] b", before, "j = Concat<axis=2>(hy, cy) b = Squeeze(j, zero)"
+    )
+    agent = drive(network, None, free(3))
+    assert_driven(agent, network, {"a": "b"})
+    assert (level(agent, "inputs.a"), agent.observation_space) == ("known", free(2))
+
+
+@pytest.mark.parametrize(("gate", "kept"), [("Sub(one, flag)", 0), ("Identity(flag)", 1)])
+def test_a_flag_that_clears_the_state_is_recognised_either_way_round(gate, kept):
+    inputs = "float[1, 1, 3] a, float[1, 1, 3] b, float[1] flag"
+    network = lstm(
+        inputs, "float[1, 1, 3] cy, float[1, 1, 3] hy", f"g = {gate} hx = Mul(g, a) cx = Mul(b, g)"
+    )
+    agent = drive(network, free(2), free(3))
+    assert_driven(agent, network, {"a": "hy", "b": "cy"}, flag=f32(kept))
+    assert not agent.told
+
+
+def test_an_unrolled_cell_is_paired_by_the_flow_of_its_data():
+    text = """(float[1, 2] obs, float[1, 3] a, float[1, 3] b)
+        => (float[1, 3] p, float[1, 3] q, float[1, 2] y) {
+        j = Concat<axis=1>(obs, b) z = MatMul(j, w) f = Sigmoid(z) kept = Mul(f, a) q = Add(kept, z)
+        t = Tanh(q) p = Mul(f, t) y = MatMul(p, v) }"""
+    network = model(text, w=normal(5, 3), v=normal(3, 2))
+    agent = drive(network, free(2), free(2))
+    assert_driven(agent, network, {"a": "q", "b": "p"})
+    assert level(agent, "inputs.a") == "assumed"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "state_out = Add(state_in, one) action = Identity(state_out)",
+        "action = Add(state_in, one) state_out = Identity(action)",
+        "state_out = Add(state_in, one) action = Add(state_out, obs)",
+        "s = Add(state_in, obs) action = Add(s, one) state_out = Add(state_in, one)",
+    ],
+)
+@pytest.mark.parametrize("space", [free(1), None])
+def test_a_counter_counts(body, space):
+    signature = "(float[N, 1] state_in, float[N, 1] obs) => (float[N, 1] state_out, float[N, 1] action)"
+    agent = drive(model(f"{signature} {{ {body} }}", one=f32(1)), space, free(1))
+    assert [agent.act(f32(0)).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_mere_path_proves_no_pairing_and_each_setting_works():
+    text = """(float[1, 2] obs, float[1, 3] a_in, float[1, 3] b_in)
+        => (float[1, 2] y, float[1, 3] a_out, float[1, 3] b_out) {
+        s = Add(a_in, one) a_out = Add(s, b_in) b_out = Sub(s, b_in) m = MatMul(a_out, v) y = Add(m, obs) }"""
+    network = model(text, one=f32(1), v=normal(3, 2))
+    first, second, *_ = readings(refusal(network, free(2), free(2)))
+    assert_driven(drive(network, free(2), free(2), *first), network, {"a_in": "a_out", "b_in": "b_out"})
+    assert_driven(drive(network, free(2), free(2), *second), network, {"a_in": "b_out", "b_in": "a_out"})
+
+
+def test_a_state_that_is_passed_through_is_no_memory():
+    text = "(float[N, 1] h, float[N, 1] x) => (float[N, 1] k, float[N, 1] y) { k = Identity(h) y = Neg(x) }"
+    agent = drive(model(text), free(1), free(1))
+    assert (agent.act(f32(2)), agent.get_state().memory, agent.told) == (-2, {}, [])
+
+
+def test_memory_of_the_wrong_size_is_refused():
+    text = "(float[N, 2] h, float[N, 1] x) => (float[N, 2] k, float[N, 1] y) { k = Add(h, x) y = Neg(x) }"
+    assert "--set inputs.h.output=k" in refusal(model(text), free(1), free(1), "inputs.h.output=y")
+
+
+def test_an_unexplained_input_lists_what_it_could_be_and_each_setting_works():
+    network = model("(float[N, 2] obs, float[N, 1] t) => (float[N, 2] y) { y = Add(obs, t) }")
+    agents = [
+        drive(network, free(2), free(2), *chosen) for chosen in readings(refusal(network, free(2), free(2)))
+    ]
+    seen = [[agent.act(f32(0, 0))[0] for _ in range(3)] for agent in agents]
+    assert seen == [[0, 0, 0], [0, 1, 2], [1, 0, 0], [0, 0, 0]]
+
+
+def test_the_previous_action_is_fed_back():
+    text = "(float[N, 3] obs, float[N, 3] prev_action) => (float[N, 3] y) { y = Sub(obs, prev_action) }"
+    agent = drive(model(text), free(3), Discrete(3))
+    assert [agent.act(f32(0.5, 0.2, 0)) for _ in range(3)] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "b = Cast<to=9>(m) y = Where(b, z, never)",
+        "b = Cast<to=9>(m) y = Where(b, never, z)",
+        "c = Sub(one, m) p = Mul(c, never) y = Add(z, p)",
+        "p = Mul(m, never) y = Add(z, p)",
+        "p = Log(m) y = Add(z, p)",
+        "p = Softmax(z) y = Mul(p, m)",
+    ],
+)
+def test_a_mask_is_known_by_its_use_either_way_round(body):
+    text = f"(float[N, 3] m, float[N, 3] x) => (float[N, 3] y) {{ z = MatMul(x, eye) {body} }}"
+    network = model(text, eye=np.eye(3, dtype=np.float32), never=f32(-1e9), one=f32(1))
+    agent = drive(network, free(3), Discrete(3))
+    assert (agent.act(f32(0, 2, 1)), agent.act(f32(0, 2, 1), mask=[1, 0, 1]), agent.told) == (1, 2, [])
+    assert "masks 3 choices" in refusal(network, free(3), Discrete(4))

@@ -1,0 +1,83 @@
+import json
+import tomllib
+from pathlib import Path
+
+import gymnasium as gym
+import onnx
+import pytest
+from gymnasium.spaces import Box, Discrete
+
+import policyrunner as pr
+from tests.agents.driving import free
+from tests.support import cli, corpus
+from tests.support.models import mlp
+
+POLICIES = Path(__file__).parents[2] / "examples" / "policies"
+CARTPOLE, PENDULUM = POLICIES / "cartpole.onnx", POLICIES / "pendulum.onnx"
+
+
+@pytest.mark.parametrize(
+    "env", ["CartPole-v1", lambda: gym.make("CartPole-v1"), gym.make("CartPole-v1"), (free(4), Discrete(2))]
+)
+def test_any_form_of_env(env):
+    report = pr.check(CARTPOLE, env, backend="numpy")
+    assert (report.ok, report.backend, report.contract.action[""].decode) == (True, "numpy", "argmax")
+
+
+def test_mismatches_are_reported_not_raised():
+    report = pr.check(PENDULUM, "CartPole-v1")
+    assert (report.ok, bool(report), len(report.problems)) == (False, False, 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_assumptions_are_in_the_report_once_and_nowhere_else():
+    report = pr.check(PENDULUM, "Pendulum-v1", backend="numpy")
+    assert len(report.warnings) == str(report).count("so it is rescaled") == 1
+
+
+def test_what_an_agent_would_refuse_is_not_ok():
+    assert (
+        "no distribution" in pr.check(mlp(3, 1), (free(3), Box(-1, 1, (1,))), deterministic=False).problems[0]
+    )
+
+
+def test_the_command_exits_by_the_verdict():
+    fits, misfits = (
+        cli.run("check", CARTPOLE, "--env", env, "--json") for env in ("CartPole-v1", "Pendulum-v1")
+    )
+    assert (fits.code, json.loads(fits.out)["ok"], misfits.code, json.loads(misfits.out)["ok"]) == (
+        0,
+        True,
+        1,
+        False,
+    )
+    assert cli.run("check", CARTPOLE).code == 1
+    assert cli.run("check", CARTPOLE, "--env", "CartPole-v1", "--set", "action.decod=clip").code == 2
+    assert cli.run("check", CARTPOLE, "--wrapper", "a:B").code == 2
+
+
+def test_the_suggested_wrapper_works(tmp_path):
+    onnx.save(mlp(12, 2), path := tmp_path / "stacked.onnx")
+    wrapper = cli.run("check", path, "--env", "CartPole-v1").out.split("--wrapper ")[1].split("'")[1]
+    assert cli.run("check", path, "--env", "CartPole-v1", "--wrapper", wrapper).code == 0
+
+
+def test_a_written_contract_stands_alone_and_assumes_nothing(tmp_path):
+    file = tmp_path / "pendulum.toml"
+    assert cli.run("check", PENDULUM, "--env", "Pendulum-v1", "--write-contract", file).code == 0
+    assert tomllib.loads(file.read_text())["action"]["decode"] == "rescale"
+    report = pr.check(PENDULUM, contract=file, backend="numpy")
+    assert (report.ok, report.warnings, report.contract.action_space) == (True, [], Box(-2, 2, (1,)))
+    assert "one of the inputs" in cli.run("check", PENDULUM, "--contract", file, "--write-contract", file).err
+
+
+def test_a_continuous_policy_that_declares_so_is_not_taken_for_cartpole():
+    report = pr.check(corpus.case("wild", "clankers-sb3-metadata")["path"], "CartPole-v1")
+    assert "metadata declares" in report.problems[0]
+
+
+def test_a_playground_policy_walks_in_envpool_with_no_contract():
+    pytest.importorskip("envpool")
+    path = corpus.case("wild", "playground-t1")["path"]
+    result = pr.evaluate(path, "envpool:T1JoystickFlatTerrain-v1", episodes=1, max_steps=200, workers=1)
+    assert list(result.lengths) == [200]  # it falls within 75 steps if it stands still

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from policyrunner.policies.analysis import Analysis
+from policyrunner.policies.policy import as_policy
+from tests.support.models import judge, model, normal
+
+NUMBERS = {
+    "k": np.float32([2, -3, 0.5, 4]),
+    "low": np.float32(-1),
+    "high": np.float32(2),
+    "full": np.float32(255),
+}
+
+
+def network(body, output="float[N, M] y"):
+    return model(
+        f"(float[N, 4] x) => ({output}) {{ {body} }}", w=normal(4, 4), last=[1], order=[2, 0, 3, 1], **NUMBERS
+    )
+
+
+def analyse(*arguments):
+    return Analysis(as_policy(network(*arguments)).one_row())
+
+
+STEPS = [
+    *(f"{op}(A)" for op in ("Tanh", "Sigmoid", "Relu", "Neg", "Abs", "Round", "Softmax", "Sin")),
+    *(f"{op}({operands})" for op in ("Add", "Sub", "Mul", "Min", "Max") for operands in ("A, B", "k, A")),
+    *("Div(A, k)", "Clip(A, low, high)", "Gather<axis=1>(A, order)"),
+]
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 5)), min_size=1, max_size=6))
+def test_no_output_leaves_its_range(steps):
+    lines = [
+        f"v{i + 1} = "
+        + step.replace("(A", f"(v{i}").replace(", A", f", v{i}").replace(", B", f", v{min(j, i)}")
+        for i, (step, j) in enumerate(steps)
+    ]
+    body = f"v0 = Identity(x) {' '.join(lines)} y = Identity(v{len(steps)})"
+    low, high = analyse(body).outputs["y"].range
+    values = judge(network(body), {"x": 3 * normal(300, 4)})["y"]
+    assert (values >= low - 1e-4 * (1 + abs(values))).all()
+    assert (values <= high + 1e-4 * (1 + abs(values))).all()
+
+
+def test_ranges_are_kept_entry_by_entry():
+    low, high = (
+        analyse("t = Tanh(x) s = Mul(t, k) m = Add(s, k) y = Gather<axis=1>(m, order)").outputs["y"].range
+    )
+    assert (low.tolist(), high.tolist()) == ([0, 0, 0, -6], [1, 4, 8, 0])
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("y = Identity(z)", "raw numbers"),
+        ("y = Identity(x)", "input 'x' passed through"),
+        ("y = Tanh(z)", "a Tanh in [-1, 1]"),
+        ("t = Tanh(z) y = Mul(t, high)", "squashed and rescaled numbers in [-2, 2]"),
+        ("y = Clip(z, low, high)", "clipped numbers in [-1, 2]"),
+        ("y = Softmax(z)", "probabilities over 4 choices"),
+        ("p = Softmax(z) y = Log(p)", "log-probabilities over 4 choices"),
+        ("s = ReduceLogSumExp(z, last) y = Sub(z, s)", "log-probabilities over 4 choices"),
+        ("i = ArgMax<axis=1>(z) y = Cast<to=1>(i)", "ArgMax indices over 4 choices"),
+        ("i = Multinomial(z) y = Cast<to=1>(i)", "ArgMax indices over 4 choices, sampled"),
+        ("d = Sub(x, z) s = Pow(d, high) y = ReduceSum(s, last)", "the log-probability of an action"),
+    ],
+)
+def test_heads(body, words):
+    assert str(analyse(f"z = MatMul(x, w) {body}").outputs["y"]) == words
+
+
+@pytest.mark.parametrize(
+    ("front", "words"),
+    [
+        ("f = Identity(x)", ""),
+        ("s = Mul(x, high) f = Add(s, low)", ""),
+        ("s = Sub(x, k) f = Div(s, k)", "normalised in the graph"),
+        ("s = Div(x, full) f = Sub(s, high)", "divided by 255 in the graph"),
+    ],
+)
+def test_leading_arithmetic(front, words):
+    assert str(analyse(f"{front} y = MatMul(f, w)").inputs["x"]) == words
+
+
+def test_a_graph_deeper_than_pythons_stack():
+    chain = " ".join(f"v{i + 1} = Gather<axis=1>(v{i}, order)" for i in range(1100))
+    assert analyse(f"v0 = Tanh(x) {chain} y = Identity(v1100)").outputs["y"].kinds() == {"tanh"}
