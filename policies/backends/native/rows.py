@@ -16,7 +16,7 @@ from policyrunner.policies.backends.native.codegen.code import DType, Value
 from policyrunner.policies.graphs import dims
 from policyrunner.tensors import Array
 
-LARGEST_ROW = 2**22  # elements of one tensor; each of them has a position to keep while compiling
+LARGEST_ROW = 2**20  # elements of one tensor; each of them has a position to keep while compiling
 
 _clock = itertools.count()
 

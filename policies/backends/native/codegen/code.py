@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -58,7 +58,7 @@ def lanes_for(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def _operator(symbol: str, *, reflected: bool = False) -> Any:
+def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         left, right = (self.like(other), self) if reflected else (self, self.like(other))
         instruction = _INSTRUCTIONS[symbol][{"f": 0, "i": 1}.get(self.dtype.kind, 2)]

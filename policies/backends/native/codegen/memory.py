@@ -40,17 +40,17 @@ class Pool:
 
     def __init__(self) -> None:
         self._arrays: list[tuple[int, Array]] = []
-        self._size = 0
+        self.size = 0
 
     def add(self, array: Array) -> int:
         """Take an array in, and give its offset."""
-        offset = self._size
+        offset = self.size
         self._arrays.append((offset, array))
-        self._size += array.nbytes + -array.nbytes % ALIGNMENT
+        self.size += array.nbytes + -array.nbytes % ALIGNMENT
         return offset
 
     def build(self) -> Array:
-        data = aligned(self._size)
+        data = aligned(self.size)
         for offset, array in self._arrays:
             data[offset : offset + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         return data

@@ -27,7 +27,8 @@ from policyrunner.policies.errors import UnsupportedError
 from policyrunner.tensors import Array, TensorSpec
 
 ENTRY = "policyrunner_entry"
-MOST_STEPS = 2000  # a few seconds of compiling; no policy comes near it
+MOST_LINES = 60_000  # of IR: a few seconds of compiling, and ten times what a large policy needs
+MOST_POOL_BYTES = 2**30  # weights that many layers share are packed for each of them
 STEPS_PER_FUNCTION = 16  # keeps LLVM's time linear in the length of the program
 BLOCK_ROWS = 48
 BLOCK_BYTES = 2**19  # of scratch; wide rows get a shorter block
@@ -70,13 +71,10 @@ class _Writer:
         self.functions: dict[tuple[str, str], str] = {}  # names by parameters and body
         self.declarations: dict[str, str] = {}
         self.complaints: list[str] = []
+        self.lines = 0
 
     def write(self, results: Sequence[Operation]) -> Module:
         steps = schedule(results, self.target)
-        if len(steps) > MOST_STEPS:
-            raise UnsupportedError(
-                f"it has {len(steps):,} steps; over {MOST_STEPS:,} take too long to compile"
-            )
         slots = dict(zip(results, list(self.specs)[-len(results) :], strict=True))
         slots |= {s.result: Slot.ARRAYS + s.result.index for s in steps if isinstance(s.result, Input)}
         in_place = {operation: slot for operation, slot in slots.items() if self._is_in_rows(slot)}
@@ -105,7 +103,13 @@ class _Writer:
         """Add a function and give its name. Layers of one shape come out the same, and share theirs."""
         code.write("ret void")
         self.declarations |= code.declarations
-        return self.functions.setdefault((parameters, "\n".join(code.lines)), f"step{len(self.functions)}")
+        key = parameters, "\n".join(code.lines)
+        if key not in self.functions:
+            self.functions[key] = f"step{len(self.functions)}"
+            self.lines += len(code.lines)
+        if self.lines > MOST_LINES or self.layout.pool.size > MOST_POOL_BYTES:
+            raise UnsupportedError("it is too large to compile in reasonable time and memory")
+        return self.functions[key]
 
     def _source(self, entry: Code) -> str:
         self.declarations |= entry.declarations

@@ -33,6 +33,10 @@ _USUAL_ACTIVATIONS = {
 }
 
 
+def _transposed(x: Tensor) -> Tensor:
+    return x.rearrange(lambda array: array.swapaxes(-1, -2)) if len(x.shape) > 1 else x
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, but with size 1 for an axis that a vector operand would drop."""
     a = a.reshape(1, -1) if len(a.shape) == 1 else a
@@ -40,7 +44,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if b.array is not None and b.dtype.kind == "f" and math.prod(b.shape[:-2]) == 1:
         return dense(a, b.array.reshape(b.shape[-2:]))
     # Without fixed weights to pack, as in attention: the dot product of each line with each column.
-    columns = b.rearrange(lambda array: array.swapaxes(-1, -2)).packed()
+    columns = _transposed(b).packed()
     columns = columns.reshape(*columns.shape[:-2], 1, *columns.shape[-2:])
     sums = total(apply(operator.mul, a.packed().reshape(*a.shape[:-1], 1, -1), columns), [-1])
     return sums.reshape(*sums.shape[:-1])
@@ -51,7 +55,7 @@ def _is_manageable(node: ir.Node) -> str | None:
     assert left is not None
     if weights is not None and weights.ndim <= 2 and dtype_of(left).kind == "f":
         return None
-    depth = row_shape(left)[0 if attribute(node, "transA") else -1]
+    depth = row_shape(left)[-2:][0 if attribute(node, "transA") else -1]
     terms = math.prod(row_shape(node.outputs[0])) * depth
     return f"it has {terms:,} terms a row, and no constant matrix" if terms > LARGEST_ROW else None
 
@@ -69,9 +73,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @converter("Gemm", check=_is_manageable)
 def gemm(_: RowEmitter, node: ir.Node, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
-    a = a.transpose((1, 0)) if attribute(node, "transA") else a
-    b = b.transpose((1, 0)) if attribute(node, "transB") else b
-    y, beta = _scaled(product(a, b), attribute(node, "alpha", 1)), attribute(node, "beta", 1)
+    a = _transposed(a) if attribute(node, "transA") else a
+    b = _transposed(b) if attribute(node, "transB") else b
+    y = _scaled(product(a, b), attribute(node, "alpha", 1)).reshape(*row_shape(node.outputs[0]))
+    beta = attribute(node, "beta", 1)
     return add(y, _scaled(c, beta)) if c and beta else y
 
 
@@ -108,7 +113,8 @@ class _Cell:
         self.x = x.reshape(-1, x.shape[-1])
         self.w, self.r = contents(w)[0].T, contents(r)[0].T
         self.size, gates = self.r.shape
-        self.w_bias, self.r_bias = contents(b).reshape(2, gates) if b else np.zeros((2, gates), x.dtype)
+        biases = contents(b)[0] if b else np.zeros(2 * gates, x.dtype)
+        self.w_bias, self.r_bias = biases[:gates], biases[gates:]
         zeros = literal(np.zeros((), x.dtype)).broadcast((self.x.shape[0], self.size))
         states = (*rest[1:], None, None)[:2]  # the sequence lengths come first
         self.h, self.c = (state.reshape(-1, self.size) if state else zeros for state in states)

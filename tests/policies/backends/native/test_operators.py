@@ -1,6 +1,7 @@
 """Each converter against onnxruntime, or against ONNX's reference where that lacks the case."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -226,6 +227,15 @@ def test_matrix_products():
     weights = {"w": normal(7, 5), "v": normal(5, 7), "b": normal(5), "one": normal(1), "column": normal(7)}
     inputs = "float[batch, 7] x, float[7, batch] t, float[batch, 2, 3, 7] q, float[batch, 2, 7, 4] k"
     check(several(inputs, *calls, stack=normal(2, 7, 3), **weights))
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="Gemm takes only matrices before opset 29")
+def test_gemm_of_other_ranks():
+    calls = ["Gemm<transA=1>(v, w, b)", "Gemm<transA=1>(q, w, b)"]
+    proto = several("float[7] v, float[batch, 7, 2] q", *calls, opset=29, w=normal(7, 5), b=normal(5))
+    v, q = normal(7), normal(3, 7, 2)
+    for actual, x in zip(guarded_run(compiled(proto), [v, q]), (v, q.swapaxes(1, 2)), strict=True):
+        np.testing.assert_allclose(actual, x @ normal(7, 5) + normal(5), atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

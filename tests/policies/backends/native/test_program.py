@@ -162,8 +162,8 @@ def test_it_compiles_for_aarch64(monkeypatch):
 
 
 def test_a_huge_program_is_left_to_another_backend(monkeypatch):
-    monkeypatch.setattr(module, "MOST_STEPS", 2)
-    with pytest.raises(UnsupportedError, match="too long to compile"):
+    monkeypatch.setattr(module, "MOST_LINES", 100)
+    with pytest.raises(UnsupportedError, match="too large to compile"):
         compiled(NETWORK)
 
 
