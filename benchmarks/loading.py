@@ -7,8 +7,9 @@ import onnx
 
 import policyrunner as pr
 from benchmarks import models
-from benchmarks.timing import Row, format_seconds, seconds_per_call
+from benchmarks.timing import Row, seconds_per_call
 from policyrunner.policies.backends.registry import installed
+from policyrunner.policies.tables import format_seconds
 
 
 def ready(model: bytes, backend: str) -> None:

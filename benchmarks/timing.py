@@ -6,6 +6,8 @@ import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from policyrunner.policies.tables import format_seconds
+
 Call = Callable[[], object]
 Clock = Callable[[], float]
 
@@ -65,9 +67,3 @@ def speedup(
     mine, *theirs = seconds_per_call(ours, *peers, budget=budget)
     detail = f"{format_seconds(mine)} against {format_seconds(min(theirs))}"
     return Row(name, against, min(theirs) / mine, target, detail=detail)
-
-
-def format_seconds(seconds: float) -> str:
-    """Three digits, in the unit that suits them."""
-    scale, unit = next(((s, u) for s, u in [(1, "s"), (1e-3, "ms")] if seconds >= s), (1e-6, "µs"))
-    return f"{seconds / scale:.3g} {unit}"

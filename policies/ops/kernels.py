@@ -74,6 +74,8 @@ def failure(node: ir.Node, error: Exception) -> PolicyRunnerError:
     """The error to raise when a node's step has raised."""
     if isinstance(error, LimitError):
         return LimitError(f"{describe(node)}: {error}")
+    if isinstance(error, UnsupportedError):  # it names its node, and no input is to blame
+        return error
     return RunError(f"{describe(node)} failed: {str(error).strip() or type(error).__name__}")
 
 

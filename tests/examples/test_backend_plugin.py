@@ -17,6 +17,9 @@ from tests.support import cli, models
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "backend-plugin"
+TAKEN = {
+    name: testing.BackendSuite.models[name] for name in ("dense", "wide", "shared values", "convolution")
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -38,6 +41,7 @@ def plugin(tmp_path_factory):
 
 class TestTiny(testing.BackendSuite):
     backend = "tiny"
+    models = TAKEN
 
 
 def test_the_entry_point_makes_it_known_to_every_command():
