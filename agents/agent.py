@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from gymnasium.vector.utils import create_empty_array
 from numpy import ndarray
 
@@ -16,7 +15,7 @@ from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract_settings import ContractLike
 from policyrunner.agents.decision import takes_mask
 from policyrunner.agents.memory import Memory
-from policyrunner.agents.noise import NoiseStreams
+from policyrunner.agents.noise import NoiseStreams, Stream
 from policyrunner.agents.normalization import Normalization
 from policyrunner.agents.recipe import Recipe, settle
 from policyrunner.agents.runner import Runner
@@ -34,7 +33,7 @@ class AgentState:
     """One agent at one moment: its memory by the model's input, and its noise stream if it has its own."""
 
     memory: dict[str, Array]
-    noise: np.random.Generator | None = None
+    noise: Stream | None = None
 
 
 class Agent:
@@ -139,7 +138,7 @@ class Agent:
         recipe = self._recipe if deterministic is None else self._recipe.in_mode(bool(deterministic))
         runner = self._runner(recipe, action_masks, batched=self._single.is_batch(observation))
         if not (rows := runner.write(observation, action_masks)):
-            return self._nobody(), state
+            return self._nobody(), None
         arguments.copy_states(runner.states_in, state, episode_start)
         self._run(runner, range(rows), stacklevel=4)
         return runner.read(), tuple(following.copy() for following in runner.states_out) or None
@@ -166,7 +165,8 @@ class Agent:
         """Put an agent where `get_state` found it or another, in this `Agent` or one of the same policy."""
         if not isinstance(state, AgentState):
             raise UsageError(f"state: got a {type(state).__name__}; give what get_state returned")
-        self._memory.set(*arguments.id_list([id]), state.memory)
+        (id,) = arguments.id_list([id])
+        self._memory.set(id, state.memory)
         self._noise.forget([id])
         if state.noise is not None:
             self._noise.own[id] = copy.deepcopy(state.noise)

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.contract import VERSION, Action, Contract, Input, Part
 from policyrunner.agents.errors import ContractError
-from policyrunner.agents.spaces import space_from_text
+from policyrunner.agents.spaces import Space, space_from_text
 from policyrunner.policies.files import PathLike, check_version, read_text
 from policyrunner.tensors.errors import did_you_mean
 
@@ -108,7 +108,7 @@ def _flatten(data: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tu
 
 def _apply(contract: Contract, key: str, value: Any) -> None:
     if key in _SPACES:
-        setattr(contract, key, value if isinstance(value, spaces.Space) else space_from_text(str(value)))
+        setattr(contract, key, _space(key, value))
         return
     # No field has a dot, so whatever lies between the section and the field is a name, dots and all.
     section, _, rest = key.partition(".")
@@ -118,6 +118,13 @@ def _apply(contract: Contract, key: str, value: Any) -> None:
     if field not in types:
         raise ContractError(f"{key!r} is no setting; {did_you_mean(field, types)}")
     setattr(part, field, _convert(key, value, types[field]))
+
+
+def _space(key: str, value: object) -> Space:
+    try:
+        return value if isinstance(value, spaces.Space) else space_from_text(str(value))
+    except ContractError as error:
+        raise ContractError(f"{key}: {error}") from None
 
 
 def _part(contract: Contract, key: str, section: str, name: str) -> Part:

@@ -133,6 +133,7 @@ class _Resolver:
 
 def _array(record: _Record) -> Any:
     """The numbers of a pickled numpy array or scalar; None for other contents, such as objects."""
+    shape: Any
     if record.name == "scalar":
         shape, order, (kind, data) = (), "C", record.arguments
     elif record.name == "_frombuffer":

@@ -28,6 +28,7 @@ class Runner:
         every_path = paths(recipe.observation_space)
         self.paths = [every_path[key] for key in self.decision.observations]
         self._leaves = leaves(recipe.action_space)
+        self._bare = self.paths == [()]
         self._nested = "" not in self.decision.actions
         self._binding = executable.bind(1)
         self._fetch(1)
@@ -49,27 +50,35 @@ class Runner:
             _copier(outputs[name][part], self._leaves[key]) for key, name in decision.actions.items()
         ]
         self.unclipped = {key: outputs[name] for key, name in decision.unclipped.items()}
-        self.status = outputs.get("status", np.ones((rows, 0), np.bool_))
-        self.calm = np.ones_like(self.status).tobytes()  # comparing bytes is far quicker than `all()`
+        self.status = outputs["status"] if decision.watches else np.ones((rows, 0), np.bool_)
+        self.calm = b"\1" * self.status.size  # comparing bytes is far quicker than `all()`
 
     def write(self, obs: Any, mask: Any) -> int:
         """Copy the caller's arguments in, and return how many agents they are for."""
-        batched = self.batched
-        try:
-            given = [arguments.numbers(obs, path, batched) for path in self.paths]
-            if batched and given[0].ndim and (rows := len(given[0])) != self.rows:
-                if rows == 0:
+        target = self.observations[0]
+        if type(obs) is np.ndarray and self._bare and obs.shape == target.shape and obs.dtype == target.dtype:
+            target[...] = obs
+        else:
+            try:
+                if not self._write_leaves(obs):
                     return 0
-                if given[0].ndim == self.observations[0].ndim:
-                    self._binding.resize(rows)
-                    self._fetch(rows)
-            for target, array, path in zip(self.observations, given, self.paths, strict=True):
-                arguments.copy_leaf(target, array, path, batched)
-        except ShapeError:
-            arguments.refuse_env_result(obs, self.recipe.observation_space)
-            raise
+            except ShapeError:
+                arguments.refuse_env_result(obs, self.recipe.observation_space)
+                raise
         if self.mask is not None:
             arguments.copy_mask(self.mask, mask)
+        return self.rows
+
+    def _write_leaves(self, obs: Any) -> int:
+        given = [arguments.numbers(obs, path, self.batched) for path in self.paths]
+        if self.batched and given[0].ndim and (rows := len(given[0])) != self.rows:
+            if rows == 0:
+                return 0
+            if given[0].ndim == self.observations[0].ndim:  # else the copy is about to refuse it
+                self._binding.resize(rows)
+                self._fetch(rows)
+        for target, array, path in zip(self.observations, given, self.paths, strict=True):
+            arguments.copy_leaf(target, array, path, self.batched)
         return self.rows
 
     def is_batch(self, obs: Any) -> bool:
@@ -94,7 +103,9 @@ class Runner:
             if watch.cause not in self.recipe.warned:
                 self.recipe.warned.add(watch.cause)
                 warnings.warn(
-                    f"{name}: {watch.explain(self.status.all(0))}", PolicyRunnerWarning, stacklevel=stacklevel
+                    f"{name}: {watch.explain(np.asarray(self.status.all(0)))}",
+                    PolicyRunnerWarning,
+                    stacklevel=stacklevel,
                 )
 
     def read(self) -> Any:

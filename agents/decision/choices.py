@@ -99,5 +99,5 @@ class Choosers:
         if (self._branches[owners] != sizes[axis]).any():
             return None
         firsts = (np.cumsum(self._branches) - self._branches)[owners]
-        places = firsts.reshape(*sizes[:axis], *sizes[axis + 1 :], 1) + np.arange(sizes[axis])
+        places: Array = firsts.reshape(*sizes[:axis], *sizes[axis + 1 :], 1) + np.arange(sizes[axis])
         return np.moveaxis(places, -1, axis)

@@ -132,6 +132,7 @@ def test_a_seeded_agent_samples_the_same_in_any_company():
 def test_a_restored_agent_samples_again_what_it_did():
     driver = sampler()
     driver.reset(seeds=[3])
+    driver.act(np.zeros(2))
     saved, first = driver.get_state(0), driver.act(np.zeros(2))
     for _ in range(2):
         driver.set_state(0, saved)

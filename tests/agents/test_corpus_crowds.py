@@ -1,12 +1,17 @@
 """Published files drive a changing set of agents, each as onnxruntime drives it alone on the file itself."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
-from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 import policyrunner as pr
-from policyrunner.agents.spaces import space_from_text
+from policyrunner.agents.errors import MismatchError
+from policyrunner.agents.inference import infer
+from policyrunner.agents.spaces import branches, leaves, space_from_text
+from policyrunner.policies.policy import as_policy
 from tests.support import corpus
 from tests.support.models import BACKENDS, session
 
@@ -28,8 +33,6 @@ MISNAMED = {"state_ins": "state_outs", "seq_lens": "170"}
 OPEN_SHAPES = {PAST: [1, 10], MEMORIES: [1, 10, 32]}
 
 CONTRACTS = {
-    "discrete-visual-v2": "action.output=action",
-    "mjlab-g1-spinkick": ["action.output=actions", "inputs.time_step.role=step"],
     "tf-attention": {
         "inputs": {
             PAST: {"role": "previous_action", "window": 10, "shape": OPEN_SHAPES[PAST]},
@@ -37,6 +40,13 @@ CONTRACTS = {
         }
     },
 }
+
+# The backends take turns, as every file on every one would take minutes.
+WORKING = corpus.cases("wild", lambda case: "action" in case)
+CASES = [
+    pytest.param(*case.values, backend, id=case.id, marks=case.marks)
+    for case, backend in zip(WORKING, itertools.cycle(BACKENDS))
+]
 
 
 def without_noise(path):
@@ -109,8 +119,7 @@ def some_mask(sizes, rng):
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("case", corpus.cases("wild", lambda case: "action" in case))
+@pytest.mark.parametrize(("case", "backend"), CASES)
 def test_a_changing_crowd_acts_as_the_judge_does(case, backend):
     judge, rng, alive = Judge(case), np.random.default_rng(0), {}
     parts = [space for space, _ in judge.parts]
@@ -131,3 +140,21 @@ def test_a_changing_crowd_acts_as_the_judge_does(case, backend):
         if rng.random() < 0.2:
             agent.reset(ids[:1])
             del alive[ids[0]]
+
+
+def test_the_one_file_that_needs_a_contract_names_the_setting():
+    with pytest.raises(MismatchError, match=r"--set '?inputs\..*\.shape"):
+        pr.Agent(corpus.case("wild", "tf-attention")["path"], action_space=Discrete(2), backend="numpy")
+
+
+@pytest.mark.parametrize("case", WORKING)
+def test_without_a_space_a_file_is_read_rightly_or_refused(case):
+    try:
+        derived = infer(as_policy(case["path"], "numpy")).action_space
+    except MismatchError:
+        return
+    outlines = [
+        [branches(leaf) or leaf.shape for leaf in spaces]
+        for spaces in (leaves(derived).values(), [space_from_text(part["space"]) for part in case["action"]])
+    ]
+    assert outlines[0] == outlines[1]

@@ -10,6 +10,10 @@ from tests.agents.driving import agent, every_backend, floats, free, seeing
 from tests.support.models import model
 
 IMAGE = np.arange(24, dtype=np.uint8).reshape(2, 4, 3)
+BRANCHED = """top = ReduceMax<keepdims=0>(x) large = Greater(top, one) y = If(large) <
+    then_branch = a () => (float[N, 1] u) { i = ArgMax<axis=1>(s) u = Cast<to=1>(i) },
+    else_branch = b () => (float[N, 1] v) { j = ArgMin<axis=1>(s) v = Cast<to=1>(j) }
+>"""
 PIXELS = Box(0, 255, IMAGE.shape, np.uint8)
 
 
@@ -111,6 +115,7 @@ def test_a_non_finite_observation_is_an_error_that_names_the_agents(size, backen
         ("y = Identity(s)", Box(-1, 1, (2,)), "clip"),
         ("y = Clip(s, zero, one)", Box(0, 1, (2,)), "as_is"),
         ("i = ArgMax<axis=1>(s) y = Cast<to=1>(i)", Discrete(2), "as_is"),
+        (BRANCHED, Discrete(2), "as_is"),
         ("i = Greater(s, one) y = Cast<to=1>(i)", MultiBinary(2), "as_is"),
     ],
 )
