@@ -64,7 +64,7 @@ def _forget_symbols(graph: ir.Graph) -> None:
 
 
 def _checked(spec: TensorSpec, is_ranked: bool, given: Array) -> Array:
-    array = np.require(given, requirements="CA")
+    array = np.require(given, requirements=["C", "A"])
     if array.dtype != spec.dtype or (is_ranked and not spec.accepts(array.shape)):
         raise ShapeError(f"the model takes {spec}, but got {array.dtype} {array.shape}")
     return array

@@ -20,9 +20,10 @@ def arguments_of(node: ir.Node, operator: Operator, schema: onnx.defs.OpSchema) 
             continue
         if name not in schema.attributes:
             raise UnsupportedError(f"the operator has no attribute {name!r} at opset {node.version}")
-        if (expected := schema.attributes[name].type.name) != found.type.name:
+        formal: Any = schema.attributes[name]  # onnx's type stubs hide that its `type` is an enum
+        if (expected := ir.AttributeType(formal.type.value)) != found.type:
             raise UnsupportedError(
-                f"the attribute {name!r} must be of type {expected}, not {found.type.name}"
+                f"the attribute {name!r} must be of type {expected.name}, not {found.type.name}"
             )
         annotation = parameters[name].annotation if name in parameters else None
         arguments[name] = _convert(name, _plain(found), annotation)
@@ -46,7 +47,7 @@ def check_types(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
     for value in (*node.inputs, *node.outputs):
         if value is not None and value.type is not None:
             dtype_of(value)
-    formals, chosen = schema.inputs, dict[str, ir.Value]()
+    formals, chosen = list(schema.inputs), dict[str, ir.Value]()
     for value, formal in zip(node.inputs, formals + formals[-1:] * len(node.inputs), strict=False):
         if value is None or value.dtype is None:
             continue

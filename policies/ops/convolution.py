@@ -7,6 +7,7 @@ import numpy as np
 from policyrunner.policies.ops.budget import reserve
 from policyrunner.policies.ops.normalization import per_channel
 from policyrunner.policies.ops.registry import Ints, op
+from policyrunner.policies.ops.shapes import cut
 from policyrunner.policies.ops.windows import AutoPad, geometry, padded, share, windows
 from policyrunner.tensors import Array
 
@@ -73,7 +74,7 @@ def conv_transpose(
         crops.append(slice(before, full + margin - after))
     reserve((*x.shape[:2], *shape), x.dtype)
     spread = np.zeros((*x.shape[:2], *shape), x.dtype)
-    spread[(..., *places)] = x
+    cut(spread, places)[...] = x
     filters = w.reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
     filters = np.flip(filters.reshape(-1, *filters.shape[2:]), tuple(range(2, x.ndim)))
-    return conv(spread[(..., *crops)], filters, b, dilations=dilations, group=group)
+    return conv(cut(spread, crops), filters, b, dilations=dilations, group=group)

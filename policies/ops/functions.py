@@ -1,5 +1,7 @@
 """Expands an operator that the standard defines as a function of other operators."""
 
+from typing import Any
+
 import onnx
 import onnx_ir as ir
 
@@ -7,10 +9,15 @@ from policyrunner.policies.errors import UnsupportedError
 from policyrunner.policies.graphs import schema_of
 
 
+def is_function(schema: Any) -> bool:  # onnx's type stubs leave out what a schema knows of functions
+    """Whether the standard defines an operator in terms of others."""
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
 def expand(node: ir.Node) -> ir.Graph | None:
     """The node's definition as a typed graph over its present inputs and outputs, or None if it has none."""
     schema = schema_of(node)
-    if schema is None or not (schema.has_function or schema.has_context_dependent_function):
+    if schema is None or not is_function(schema):
         return None
     call = ir.serde.serialize_node(node)
     types = [_type_of(value) for value in node.inputs]
@@ -42,7 +49,7 @@ def _type_of(value: ir.Value | None) -> onnx.TypeProto:
 
 
 def _definition(
-    schema: onnx.defs.OpSchema, opset: int, call: onnx.NodeProto, types: list[onnx.TypeProto]
+    schema: Any, opset: int, call: onnx.NodeProto, types: list[onnx.TypeProto]
 ) -> onnx.FunctionProto:
     """The body written for this opset. An older node takes the first one, which means the same."""
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
@@ -60,6 +67,8 @@ def _definition(
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise UnsupportedError("the standard has no definition for these input types and attributes")
+    if not function.opset_import:
+        function.opset_import.add(domain="", version=version)
     return function
 
 

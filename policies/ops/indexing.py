@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from policyrunner.policies.ops.budget import reserve
 from policyrunner.policies.ops.registry import Ints, op
-from policyrunner.policies.ops.shapes import ints
+from policyrunner.policies.ops.shapes import cut, ints
 from policyrunner.tensors import Array
 
 Merge = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -24,7 +24,7 @@ def slice_(
     for axis, start, end, step in zip(chosen, ints(starts), ints(ends), strides, strict=True):
         # Going backwards from before the first element starts at the first, where Python gives nothing.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[(*index, ...)]
+    return cut(x, index)
 
 
 @op("Slice")
@@ -41,7 +41,7 @@ def gather(x: Array, indices: Array, *, axis: int = 0) -> Array:
 
 def _along(indices: Array, axis: int) -> tuple[Array, ...]:
     """Each element's own position, but for `axis`, where it is the element's value."""
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 

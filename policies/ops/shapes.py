@@ -1,6 +1,8 @@
 """Operators that make tensors, or change their shape and order without computing on them."""
 
 import math
+from collections.abc import Iterable
+from types import EllipsisType
 from typing import Literal
 
 import numpy as np
@@ -15,6 +17,12 @@ PadMode = Literal["constant", "reflect", "edge", "wrap"]
 def ints(x: Array) -> Ints:
     """The numbers in a tensor of sizes or axes."""
     return tuple(x.ravel().tolist())
+
+
+def cut(x: Array, slices: Iterable[slice]) -> Array:
+    """A view, sliced along the last axes. It is an array even where `x` is a scalar."""
+    index: tuple[EllipsisType | slice, ...] = (..., *slices)
+    return x[index]
 
 
 @op("Constant")
@@ -149,7 +157,7 @@ def pad(
         widths[axis] = (before, after)
     shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
     reserve(shape, x.dtype)
-    x = x[(*(slice(max(-before, 0), after if after < 0 else None) for before, after in widths), ...)]
+    x = cut(x, (slice(max(-before, 0), after if after < 0 else None) for before, after in widths))
     widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     if mode != "constant":
         return np.pad(x, widths, mode).reshape(shape)

@@ -4,6 +4,7 @@ import textwrap
 
 import onnx
 
+from policyrunner.policies.ops.functions import is_function
 from policyrunner.policies.ops.registry import OPERATORS
 
 SAMPLING = {
@@ -32,8 +33,9 @@ NOTES = """\
 | Case | What happens |
 |---|---|
 | Dropout or BatchNormalization in training mode | Refused. |
-| AveragePool with `ceil_mode` and `count_include_pad` | The part of a window that overhangs the padding does \
-not count, as in onnxruntime. The standard's own case counts it, with dilations; that combination is refused. |
+| AveragePool with `ceil_mode` and `count_include_pad` | The part of a window that overhangs the padding \
+does not count, as in onnxruntime. The standard's own case counts it, \
+with dilations; that combination is refused. |
 | Integer Div or Mod by zero; an index out of range | An error that names the node. |
 | Overflow, or a logarithm of a negative number | Infinity or NaN, with no numpy warning. |
 | Loop and Scan | Their turns count towards the limit `loop_iterations`, over a whole run. |
@@ -51,8 +53,9 @@ def thresholded_relu(x: Array, *, alpha: float = 1.0) -> Array:
     return np.where(x > alpha, x, 0)
 ```
 
-Call `reserve` before making a result that can be far larger than the inputs. Sum with `reductions.total`, whose
-order does not depend on the batch; an operator that calls BLAS goes into `policies/backends/numpy/rows.py`.
+Call `reserve` before making a result that can be far larger than the inputs. Sum with `reductions.total`,
+whose order does not depend on the batch. List an operator that calls BLAS in
+`policies/backends/numpy/rows.py`.
 Then add a recipe to `tests/policies/ops/layers.py`, which checks it against onnxruntime at every opset and
 across batch sizes. An operator that is hot enough to run in place also gets an emitter, under
 `policies/backends/numpy/emitters/`.
@@ -93,7 +96,7 @@ def page() -> str:
     """The text of docs/operators.md."""
     schemas = [schema for schema in onnx.defs.get_all_schemas() if not schema.domain]
     rest = {schema.name for schema in schemas} - set(OPERATORS) - SAMPLING
-    functions = {s.name for s in schemas if s.has_function or s.has_context_dependent_function} - ON_SEQUENCES
+    functions = {schema.name for schema in schemas if is_function(schema)} - ON_SEQUENCES
     header = "## Written in numpy\n\nA number is an opset from which the operator has a new definition.\n"
     table = "\n".join([header, "| Family | Operators |", "|---|---|", *_families(), ""])
     sections = [

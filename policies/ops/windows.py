@@ -8,6 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from policyrunner.policies.ops.budget import reserve
 from policyrunner.policies.ops.registry import Ints
+from policyrunner.policies.ops.shapes import cut
 from policyrunner.tensors import Array
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
@@ -99,4 +100,4 @@ def windows(images: Array, axes: list[Axis]) -> Array:
     """A view (n, channels, *counts, *kernel) of padded images."""
     view = sliding_window_view(images, [axis.reach for axis in axes], tuple(range(2, images.ndim)))
     starts = [slice(0, axis.count * axis.stride, axis.stride) for axis in axes]
-    return view[(..., *starts, *(slice(None, None, axis.dilation) for axis in axes))]
+    return cut(view, [*starts, *(slice(None, None, axis.dilation) for axis in axes)])

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -48,7 +49,7 @@ class NumpyProgram(Program):
         planner = Planner(part)
         writer, listing = planner.writer, Listing(planner.lines())
         self.source = listing.text
-        namespace = writer.namespace | {"failure": listing.failure}
+        namespace: dict[str, Any] = writer.namespace | {"failure": listing.failure}
         exec(compile(self.source, listing.filename, "exec"), namespace)
         self._bind = namespace.pop("bind")  # or the function and its globals would keep each other alive
         self._layout, self._products = writer.layout, writer.products

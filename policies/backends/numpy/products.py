@@ -38,7 +38,7 @@ def in_turn(*calls: Call) -> Call:
 
 
 class Weights:
-    """A constant matrix. Its methods return the call that computes `y = x @ matrix` for contiguous x and y."""
+    """A constant matrix. Its methods return the call that makes `y = x @ matrix`, for contiguous x and y."""
 
     def __init__(self, matrix: Array) -> None:
         self.matrix = packed(matrix)
@@ -100,7 +100,7 @@ class Weights:
 
     @cached_property
     def _takes_pairs(self) -> bool:
-        """A direct kernel takes two rows in the time of one. That it treats both alike is tried, not trusted."""
+        """A direct kernel takes two rows in the time of one. We check that it treats both alike."""
         size, dtype = self.matrix.size, self.matrix.dtype
         if size < PAIRED_FROM or min(self.matrix.shape) == 1 or not has_direct_kernels():
             return False

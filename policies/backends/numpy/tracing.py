@@ -20,7 +20,7 @@ def trace(
     before changing it. `override` may supply the kernel of any node, in subgraphs too.
     """
     routine = Routine(graph, override)
-    given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+    given = {value: feeds[value.name or ""] for value in graph.inputs if value.name in feeds}
     for value in graph.inputs:
         if (
             value not in given

@@ -118,7 +118,7 @@ class Writer:
         """The name of a value's array, in its own shape or another."""
         shape = self.shape(value) if shape is None else shape
         if (array := self.contents(value)) is not None:
-            return self.keep(np.require(array, requirements="CA").reshape(row_shape(shape)))
+            return self.keep(np.require(array, requirements=["C", "A"]).reshape(row_shape(shape)))
         return self._view(self.places[value], shape, dtype_of(value))
 
     def write(self, value: ir.Value, shape: Shape | None = None, over: Sequence[ir.Value] = ()) -> str:

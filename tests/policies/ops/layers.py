@@ -50,6 +50,8 @@ class Layer:
         names = ["" if x is None else f"x{i}" for i, x in enumerate(self.operands)]
         results = [f"y{i}" for i in range(self.outputs)]
         operands = list(zip(names, self.operands, strict=True))
+        while not names[-1]:  # a last input that is named "" can crash onnxruntime
+            names.pop()
         attributes = {name: value for name, value in self.attributes.items() if value is not None}
         graph = helper.make_graph(
             [helper.make_node(self.operator, names, results, **attributes)],

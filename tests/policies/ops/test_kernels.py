@@ -111,7 +111,8 @@ def loop(result, start, step, trips="n"):
 
 
 def test_loop_iterations_are_counted_over_a_whole_run_and_afresh_for_the_next():
-    text = f"(int64 n, float[1] x) => (float[1] z) {{ {loop('y', 'x', 'Add(s, x)')} {loop('z', 'y', 'Add(s, x)')} }}"
+    loops = loop("y", "x", "Add(s, x)") + loop("z", "y", "Add(s, x)")
+    text = f"(int64 n, float[1] x) => (float[1] z) {{ {loops} }}"
     program, one = planned(model(text), limits=Limits(loop_iterations=10)), np.ones(1, np.float32)
     run = program.bind([np.array(5), one], [z := np.zeros(1, np.float32)], aligned)
     run()

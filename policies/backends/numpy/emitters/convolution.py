@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
 from policyrunner.policies.backends.numpy.blas import DIRECT_UP_TO, has_direct_kernels
+from policyrunner.policies.backends.numpy.emitters.table import emits, is_wide_float, present
 from policyrunner.policies.backends.numpy.products import Call, Weights, in_turn
 from policyrunner.policies.backends.numpy.writer import Writer, row_shape
 from policyrunner.policies.graphs import attribute
@@ -26,7 +26,7 @@ SLIDING = ("auto_pad", "dilations", "pads", "strides")
 def convolver(
     x: Array, filters: Weights, y: Array, axes: list[Axis], staged: Array, unfolded: Array, sums: Array
 ) -> Call:
-    """The call that convolves `x` into `y`. The last three are scratch for a group of images, channels last."""
+    """The call that convolves `x` into `y`. The last three are scratch for a group of images."""
     inside = staged[(slice(None), *(slice(axis.before, axis.before + axis.size) for axis in axes))]
     patches = np.moveaxis(windows(np.moveaxis(staged, -1, 1), axes), 1, -1)
     depth, width = filters.matrix.shape

@@ -9,7 +9,8 @@ from tests.support.models import model
 
 BRANCH = """(bool c, float x) => (float y) {
     d = Add(x, x)
-    y = If(c) <then_branch = t () => (float a) { [inner] a = Neg(d) }, else_branch = e () => (float b) { b = Abs(d) }>
+    y = If(c) <then_branch = t () => (float a) { [inner] a = Neg(d) },
+               else_branch = e () => (float b) { b = Abs(d) }>
 }"""
 FEEDS = {"c": np.array(True), "x": np.array(2, np.float32)}
 
