@@ -45,7 +45,12 @@ class NativeProgram(Program):
         super().__init__(part)
         self.module, self.threads = module, threads
         self._library = jit.load(module.source, target, module.imports)
-        self._method = _MethodDef(part.name.encode(), self._library.address(ENTRY), _MethodDef.NO_ARGUMENTS)
+        name = part.name.encode()
+        definition = _MethodDef(name, self._library.address(ENTRY), _MethodDef.NO_ARGUMENTS)
+        # A builtin reads its definition even as it dies. The garbage collector may empty a ctypes object or
+        # this one before that, but never a tuple, an array or bytes.
+        self._definition = (np.frombuffer(bytes(definition), np.uint8), name)
+        self._address = self._definition[0].ctypes.data
         self._outcomes = (None, *(functools.partial(_complain, text) for text in module.complaints))
         self._specs = (*self.inputs, *self.outputs)
         self._shapes = functools.lru_cache(maxsize=64)(functools.partial(_shapes_at, self._specs))
@@ -76,16 +81,15 @@ class NativeProgram(Program):
     def _builtin(
         self, frame: tuple[int, ...], scratch: Array, arrays: Sequence[Array]
     ) -> Callable[[], object]:
-        # The function holds the tuple, and through `self` its own code, for as long as it lives.
-        bound = (self._outcomes, np.array(frame, np.int64), self.module.pool, scratch, *arrays, self)
-        function: Callable[[], object] = _new_builtin(ctypes.addressof(self._method), bound, None)
+        """The function holds the tuple that it is bound to, and so its arrays and its own code."""
+        slots = (self._outcomes, np.array(frame, np.int64), self.module.pool, scratch, *arrays)
+        bound = (*slots, self._library, self._definition)
+        function: Callable[[], object] = _new_builtin(self._address, bound, None)
         return function
 
     def _check(self, arrays: Sequence[Array]) -> int:
         """The batch size. Machine code trusts its addresses, so this is the last chance to refuse one."""
-        batch = 1
-        for index, axis in self._batched[:1]:
-            batch = arrays[index].shape[axis] if arrays[index].ndim > axis else 1
+        batch = next((arrays[i].shape[axis] for i, axis in self._batched if arrays[i].ndim > axis), 1)
         for array, spec, shape in zip(arrays, self._specs, self._shapes(batch), strict=True):
             fits = isinstance(array, np.ndarray) and array.shape == shape and array.dtype == spec.dtype
             if not fits or not array.flags.c_contiguous:

@@ -86,7 +86,7 @@ class _Writer:
         stages = [
             self._stage(work[i : i + STEPS_PER_FUNCTION]) for i in range(0, len(work), STEPS_PER_FUNCTION)
         ]
-        block_rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
+        block_rows = _block_rows(row_bytes)
         source = self._source(self._entry(stages, block_rows))
         imports = frozenset(name for name in self.declarations if not name.startswith("llvm."))
         pool = self.layout.pool.build()
@@ -192,6 +192,12 @@ class _Writer:
             code.write(f"ret {outcome}")
         code.write(f"ret {call('PyObject_CallNoArgs', outcome)}")
         return code
+
+
+def _block_rows(row_bytes: int) -> int:
+    """As many rows as may share the cache, in whole tiles if possible."""
+    rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
+    return rows - rows % dense.TILE_HEIGHTS[0] or rows
 
 
 def _work(step: Step) -> int:

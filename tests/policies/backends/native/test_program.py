@@ -88,11 +88,12 @@ def test_the_gil_is_released():
 def test_a_bound_function_keeps_what_it_needs_and_then_lets_go():
     running, x, y = compiled(NETWORK), normal(2, 5), np.zeros((2, 3), np.float32)
     expected, run = running.run([x])[0], running.bind([x], [y], aligned)
-    watched = [weakref.ref(thing) for thing in (running._library, running.module.pool, x)]
-    del running, x
+    needed = (running._library, running._definition[0], running.module.pool, x)
+    watched = list(map(weakref.ref, needed))
+    del running, x, needed
     jit.load.cache_clear()
     gc.collect()
-    assert run() is None
+    assert (run(), run.__name__) == (None, "part")
     np.testing.assert_array_equal(y, expected)
     assert all(ref() is not None for ref in watched)
     del run
