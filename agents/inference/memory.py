@@ -27,8 +27,9 @@ def successors(draft: Draft, name: str) -> list[str]:
     graph, use, heads = draft.graph, draft.graph.inputs[name], alike(draft, name)
     if len(draft.open_outputs()) < 2:  # something must be left to act with
         return []
-    declared = draft.input(name).role == "memory" or suggests(name, "memory")
-    heads = [h for h in heads if declared or graph.carries(h.name, name) or graph.is_hidden(h.name)]
+    declared = draft.input(name).role == "memory"
+    is_likely = declared or suggests(name, "memory")
+    heads = [h for h in heads if is_likely or graph.carries(h.name, name) or graph.is_hidden(h.name)]
     heads = [head for head in heads if not _is_named_otherwise(head.name)] or (heads if declared else [])
     return [head.name for head in [head for head in heads if head.shape == use.shape] or heads]
 
@@ -56,7 +57,9 @@ def pair_assumed(draft: Draft) -> None:
             draft.set_input(name, "assumed", why, **fields, output=pairs[name])
         elif left:
             readings = {f"from output {out!r}": setting(part, role="memory", output=out) for out in left}
-            draft.refuse_as_ambiguous(part, f"input {name!r} looks like memory, of several outputs", readings)
+            draft.refuse_as_ambiguous(
+                part, f"input {name!r} looks like memory, and several outputs could feed it", readings
+            )
 
 
 def _is_open(draft: Draft, name: str) -> bool:
