@@ -23,7 +23,7 @@ def cells(row: Row) -> tuple[str, ...]:
     measured = f"{row.value:,.0f}{unit}" if row.value >= 100 else f"{row.value:.3g}{unit}"
     if row.target is None:
         return row.ours, row.against, measured, "", "", row.detail
-    target = f"{'≤' if row.at_most else '≥'} {row.target:,g}{unit}"
+    target = f"{'≤' if row.at_most else '≥'} {round(row.target, 3):,g}{unit}"
     return row.ours, row.against, measured, target, "yes" if row.met else "NO", row.detail
 
 

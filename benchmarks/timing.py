@@ -11,7 +11,7 @@ from policyrunner.policies.tables import format_seconds
 Call = Callable[[], object]
 Clock = Callable[[], float]
 
-SLICE = 0.005  # seconds that one contestant runs before the next has its turn
+SLICE = 0.002  # seconds that one contestant runs before the next has its turn
 
 
 class Skip(Exception):

@@ -21,7 +21,7 @@ from policyrunner.evaluation.verify.outputs import distance
 from policyrunner.policies.archives import unpack_npz
 from policyrunner.policies.files import PathLike, check_version, read_bytes
 from policyrunner.policies.policy import Policy
-from policyrunner.tensors import Array
+from policyrunner.tensors import Array, TensorSpec
 from policyrunner.tensors.errors import FileError, PolicyRunnerError, PolicyRunnerWarning
 
 _MAX_BYTES = 2**30
@@ -38,25 +38,30 @@ class Reference:
     masks: Array | None
     starts: Array
 
-    def observation_space(self) -> Space | None:
-        """What the arrays show of the space: all that a model needs, unless observations are indices."""
-        if any(x.ndim == 1 and x.dtype.kind != "f" for x in self.observations.values()):
-            return None
+    def observation_spaces(self, policy: Policy) -> list[Space]:
+        """The usual spaces that hold these observations. Lone integers may be indices to one-hot encode."""
         boxes: dict[str, Space] = {key: _box(x) for key, x in self.observations.items()}
-        return boxes[""] if "" in boxes else spaces.Dict(boxes)
+        if (whole := self.observations.get("")) is None:
+            return [spaces.Dict(boxes)]
+        if whole.ndim > 1 or whole.dtype.kind == "f":
+            return [boxes[""]]
+        return [spaces.Discrete(n) for n in _widths(policy.inputs) if n > max(whole.max(), 1)]
 
     def action_spaces(self, policy: Policy) -> list[Space]:
         """The usual spaces that hold these actions, the likeliest first."""
         if (actions := self.actions.get("")) is None or not (np.abs(actions) < 2**16).all():
             return []
-        if actions.dtype.kind == "f":
+        if actions.dtype.kind == "f" and not np.isin(actions, (0, 1)).all():
             bound = max(1.0, float(np.ceil(np.abs(actions).max())))
             return [spaces.Box(-bound, bound, actions.shape[1:] or (1,))]
         counts = np.maximum(actions.astype(np.int64).max(0) + 1, 2)
         if counts.size > 1:
             return [spaces.MultiDiscrete(counts), spaces.MultiBinary(counts.shape)]
-        widths = [n for spec in policy.outputs for n in spec.shape[-1:] if isinstance(n, int)]
-        return [spaces.Discrete(n) for n in sorted({*widths, counts.item()}) if n >= counts.item()]
+        return [
+            spaces.Discrete(n)
+            for n in sorted({*_widths(policy.outputs), counts.item()})
+            if n >= counts.item()
+        ]
 
     def moments(self, space: Space) -> list[Moment]:
         """The steps, with observations as members of the space."""
@@ -105,6 +110,10 @@ class Reference:
                     "record what the env gives and takes, and pass that env"
                 )
         return [arrays[key] for key in wanted]
+
+
+def _widths(specs: Sequence[TensorSpec]) -> list[int]:
+    return [n for spec in specs for n in spec.shape[-1:] if isinstance(n, int)]
 
 
 def _is_permuted(array: Array, leaf: Space) -> bool:
@@ -163,9 +172,9 @@ def read_reference(path: PathLike) -> Reference:
 def agent_for(policy: Policy, reference: Reference, normalize: object, contract: ContractLike) -> Agent:
     """An agent where there is no env: its spaces are the contract's or the file's, or else the arrays'."""
     given, refusals = read_overrides(contract), []
-    observed = reference.observation_space() if given.observation_space is None else None
+    observed = reference.observation_spaces(policy) if given.observation_space is None else []
     guesses = reference.action_spaces(policy) if given.action_space is None else []
-    for action_space, observation_space in itertools.product([None, *guesses], [observed, None]):
+    for action_space, observation_space in itertools.product([None, *guesses], [*observed, None]):
         try:
             agent = Agent(
                 policy,

@@ -9,7 +9,9 @@ from hypothesis.extra import numpy as arrays
 
 import policyrunner as pr
 from policyrunner.evaluation.verify.reference import read_reference
+from tests.support import models
 
+POLICY = pr.load(models.mlp(2, 2), "numpy")
 NAMES = ["obs/a", "obs/", "action/0", "mask", "episode_start", "format_version", "other"]
 SHAPES = st.sampled_from([(), (0,), (3,), (3, 1), (3, 2), (3, 2), (3, 0), (2, 2), (3, 2, 2)])
 ARRAYS = arrays.arrays(st.sampled_from(["f2", "f4", "f8", "i1", "u8", "?", "U2", "c8"]), SHAPES)
@@ -20,7 +22,8 @@ def read_and_use(file):
     """Gives a result or one of our errors."""
     with contextlib.suppress(pr.PolicyRunnerError):
         reference = read_reference(file)
-        reference.observation_space()
+        reference.observation_spaces(POLICY)
+        reference.action_spaces(POLICY)
         moments = reference.moments(spaces.Box(-1, 1, (2,)))
         assert len(reference.errors([0] * len(moments), spaces.Discrete(2))) == len(moments)
 

@@ -49,6 +49,12 @@ def test_continuous_actions_are_compared_after_normalising_and_rescaling(verify)
     assert not verify(PENDULUM, "Pendulum-v1", **arrays).ok
 
 
+def test_without_an_env_indices_and_buttons_are_recognised(verify):
+    model, states = models.mlp(6, 3), np.arange(6)
+    logits = judge(model, {"obs": np.eye(6, dtype=np.float32)})["out"]
+    assert verify(model, obs=states, action=(logits > 0).astype(np.float32)).ok
+
+
 def test_masks_apply(verify):
     mask = np.eye(2, dtype=bool)[1 - ACTIONS]
     assert verify(CARTPOLE, obs=OBS, mask=mask, action=1 - ACTIONS).ok
