@@ -1,5 +1,6 @@
 """From an id to an env, or to a message that says what is missing."""
 
+import dataclasses
 import importlib.util
 import re
 import warnings
@@ -35,9 +36,11 @@ def make(env_id: str, /, **kwargs: Any) -> Any:
         factory = getattr(import_module(module), name, None)
         if callable(factory) and name not in gym.registry:
             return factory(**kwargs)
+    # These two checks are for an env's author and for a loop's, and each would slow every step.
+    spec = gym.registry.get(name)
+    unchecked = dataclasses.replace(spec, disable_env_checker=True, order_enforce=False) if spec else name
     try:
-        # The checker is for an env's author, and would slow the first step of every episode.
-        return gym.make(name, **{"disable_env_checker": True, **kwargs})
+        return gym.make(unchecked, **kwargs)
     except (gym.error.Error, ImportError) as error:
         raise EnvError(_why_not(name, error)) from error
 

@@ -104,6 +104,7 @@ class SingleLanes(StockLanes):
         self._masked = masked
         self._mask_methods: list[Callable[[], Any] | None] = [None] * self.width
         self._rewards = np.zeros(self.width)
+        self._nobody = np.zeros(self.width, bool)  # never written to
         self._store = (
             self.obs.__setitem__ if isinstance(self.obs, np.ndarray) else functools.partial(put, self.obs)
         )
@@ -111,8 +112,8 @@ class SingleLanes(StockLanes):
     def step(self, actions: Batch) -> Outcome:
         # This runs once for every env step, so it looks nothing up twice and skips what is rarely needed.
         envs, infos, rewards, store = self._stock.envs, self._infos, self._rewards, self._store
-        terminated, truncated = np.zeros(self.width, bool), np.zeros(self.width, bool)
-        masked, had_masks = self._masked, self.masks is not None
+        terminated = truncated = self._nobody
+        masked, had_masks, mask_key = self._masked, self.masks is not None, masks.KEY
         lanes = self.active.tolist()
         lane = lanes[0]
         try:
@@ -125,13 +126,16 @@ class SingleLanes(StockLanes):
                     rewards[lane] = _scalar(lane, reward)
                 infos[lane] = info
                 if ended or cut:
+                    terminated, truncated = terminated.copy(), truncated.copy()
                     terminated[lane], truncated[lane] = bool(ended), bool(cut)
-                elif had_masks or (masked and masks.KEY in info):
+                elif had_masks or (masked and mask_key in info):
                     self._set_masks(lane, masks.find(obs, info, self._mask_methods[lane]))
         except LaneError:
             raise
         except Exception as error:
             raise LaneError.raised(lane, "the env's step", error) from error
+        if len(lanes) == self.width:
+            return Outcome(rewards, terminated, truncated)
         return Outcome(rewards[self.rows], terminated[self.rows], truncated[self.rows])
 
     def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
