@@ -17,7 +17,7 @@ def is_function(schema: Any) -> bool:  # onnx's type stubs leave out what a sche
 def expand(node: ir.Node) -> ir.Graph | None:
     """The node's definition as a typed graph over its present inputs and outputs, or None if it has none."""
     schema = schema_of(node)
-    if schema is None or not is_function(schema):
+    if node.domain or schema is None or not is_function(schema):
         return None
     call = ir.serde.serialize_node(node)
     types = [_type_of(value) for value in node.inputs]
@@ -67,8 +67,6 @@ def _definition(
     function = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise UnsupportedError("the standard has no definition for these input types and attributes")
-    if not function.opset_import:
-        function.opset_import.add(domain="", version=version)
     return function
 
 

@@ -54,8 +54,9 @@ def test_each_of_the_standards_cases_passes_or_is_refused_at_load():
         try:
             prepared = onnx_backend.prepare(case.model)
         except PolicyRunnerError as error:
-            if "does not have this operator" in str(error) and len(case.model.graph.node) == 1:
-                lacking.add(case.model.graph.node[0].op_type)
+            first, *others = case.model.graph.node
+            if "does not have this operator" in str(error) and not others and not first.domain:
+                lacking.add(first.op_type)
             continue
         if "small_log_probability" in case.name and "expanded" in case.name:
             continue  # these expansions lose the very precision that the case asks for
