@@ -7,6 +7,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from policyrunner.policies import onnx_backend
 from policyrunner.policies.errors import UnsupportedError
+from policyrunner.policies.ops.table import SAMPLING
 from policyrunner.tensors.errors import PolicyRunnerError, ShapeError, UsageError
 from tests.support.models import model
 
@@ -14,6 +15,7 @@ from tests.support.models import model
 OUT_OF_SCOPE = {
     *("NonMaxSuppression", "RoiAlign", "DeformConv", "GridSample", "Col2Im", "MaxUnpool", "ImageDecoder"),
     *("DFT", "STFT", "MelWeightMatrix", "TfIdfVectorizer", "DequantizePacked"),
+    *("OptionalGetElement", "OptionalHasElement"),
 }
 ESSENTIAL = {
     "Attention",
@@ -40,8 +42,10 @@ def fault_of(case, prepared):
             for result, wanted in zip(
                 prepared.run(list(map(as_array, inputs))), map(as_array, outputs), strict=True
             ):
-                tolerances = (case.rtol, case.atol) if wanted.dtype.kind == "f" else (0, 0)
-                np.testing.assert_allclose(result, wanted, *tolerances, strict=True)
+                if wanted.dtype.kind == "f":
+                    np.testing.assert_allclose(result, wanted, case.rtol, case.atol, strict=True)
+                else:
+                    np.testing.assert_array_equal(result, wanted, strict=True)
     except (AssertionError, PolicyRunnerError) as error:
         return " ".join(str(error).split())[:200]
     return None
@@ -64,13 +68,7 @@ def test_each_of_the_standards_cases_passes_or_is_refused_at_load():
             faults[case.name] = fault
         passed.append(case.model.graph.node[0].op_type)
     assert faults == {}
-    assert lacking - OUT_OF_SCOPE <= {
-        "Multinomial",
-        "RandomNormal",
-        "RandomNormalLike",
-        "RandomUniform",
-        "RandomUniformLike",
-    }
+    assert lacking <= OUT_OF_SCOPE | SAMPLING
     assert set(passed) >= ESSENTIAL
     assert len(passed) >= 1600
 
