@@ -32,14 +32,7 @@ FOLLOWS = {
 MISNAMED = {"state_ins": "state_outs", "seq_lens": "170"}
 OPEN_SHAPES = {PAST: [1, 10], MEMORIES: [1, 10, 32]}
 
-CONTRACTS = {
-    "tf-attention": {
-        "inputs": {
-            PAST: {"role": "previous_action", "window": 10, "shape": OPEN_SHAPES[PAST]},
-            MEMORIES: {"role": "memory", "output": NEWEST, "window": 10, "shape": OPEN_SHAPES[MEMORIES]},
-        }
-    },
-}
+CONTRACTS = {"tf-attention": [f"inputs.{PAST}.window=10", f"inputs.{MEMORIES}.window=10"]}
 
 # The backends take turns, as every file on every one would take minutes.
 WORKING = corpus.cases("wild", lambda case: "action" in case)
@@ -143,7 +136,7 @@ def test_a_changing_crowd_acts_as_the_judge_does(case, backend):
 
 
 def test_the_one_file_that_needs_a_contract_names_the_setting():
-    with pytest.raises(MismatchError, match=r"--set '?inputs\..*\.shape"):
+    with pytest.raises(MismatchError, match=r"--set '?inputs\..*\.window"):
         pr.Agent(corpus.case("wild", "tf-attention")["path"], action_space=Discrete(2), backend="numpy")
 
 

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from policyrunner.agents import pickles
 from policyrunner.agents.errors import StatisticsError
 from policyrunner.agents.normalization_files import read_normalization
 from policyrunner.tensors.errors import PolicyRunnerWarning
@@ -102,7 +103,8 @@ def test_a_pickle_runs_nothing(tmp_path):
     assert not (tmp_path / "made").exists()
 
 
-def test_a_pickle_that_unfolds_without_end_is_refused(tmp_path):
+def test_a_pickle_that_unfolds_without_end_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(pickles, "MAX_OPERATIONS", 10_000)
     nest = []
     for _ in range(60):
         nest = [nest, nest]

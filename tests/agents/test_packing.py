@@ -40,11 +40,9 @@ def test_raw_observations_in_and_final_actions_out(tmp_path):
 
 def test_packing_twice_changes_nothing():
     once = pr.pack(NETWORK, **PENDULUM).model
-    repeats = [
-        pr.pack(NETWORK, **PENDULUM),
-        pr.pack(once),
-        pr.pack(once, "Pendulum-v1", normalize=PENDULUM["normalize"]),
-    ]
+    with pytest.warns(pr.PolicyRunnerWarning, match="its own inside"):
+        repeats = [pr.pack(once, "Pendulum-v1", normalize=PENDULUM["normalize"])]
+    repeats += [pr.pack(NETWORK, **PENDULUM), pr.pack(once)]
     assert [packed.model.SerializeToString() for packed in repeats] == [once.SerializeToString()] * 3
 
 
