@@ -1,4 +1,8 @@
-"""`evaluate`, against loops that only make, reset and step the same envs."""
+"""`evaluate`, against loops that only make, reset and step the same envs.
+
+Some Xeons lower their clock for about a millisecond after any AVX-512 instruction. There, a decision also
+slows the env steps that follow it, whatever the backend, and that shows most on envs as cheap as CartPole.
+"""
 
 import functools
 import importlib.util

@@ -59,7 +59,7 @@ class History(Rule):
             np.zeros((self._width, length, *box.shape), box.dtype) for box in boxes
         ]  # oldest first
         self._starting = np.zeros(self._width, bool)
-        self._expose(observations=assemble(self._inner_observations, map(self._widened, boxes)))
+        self._expose(observations=self._widened(self._inner_observations))
 
     def _begin(self, lanes: Indices, seeds: list[int | None]) -> None:
         self._starting[lanes] = True
@@ -88,12 +88,16 @@ class History(Rule):
         terms = np.split(history, self._cuts, axis=-1)
         return np.concatenate([frame for term in terms for frame in term.swapaxes(0, 1)], axis=-1)
 
-    def _widened(self, box: spaces.Box) -> spaces.Box:
-        low, high = box.low, box.high
+    def _widened(self, space: Any) -> spaces.Space[Any]:
+        if isinstance(space, spaces.Dict):
+            return spaces.Dict([(key, self._widened(part)) for key, part in space.items()])
+        if isinstance(space, spaces.Tuple):
+            return spaces.Tuple(map(self._widened, space))
+        low, high = space.low, space.high
         if self._fill == "zeros":
             low, high = np.minimum(low, 0), np.maximum(high, 0)
         low, high = (self._arranged(np.stack([bound] * self._length)[None])[0] for bound in (low, high))
-        return spaces.Box(low.astype(box.dtype), high.astype(box.dtype), dtype=box.dtype.type)
+        return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype)
 
 
 def _boxes(space: spaces.Space[Any]) -> list[spaces.Box]:

@@ -238,7 +238,7 @@ def test_images_in_a_dict_are_joined_along_the_chosen_axis(layout, axis):
         {"observation_space": space, "observe": lambda self: {"image": frames[self.time]}},
     )
     env = wrappers.ObservationHistory(env(), 2, order="oldest_first", layout=layout, fill="zeros")
-    assert env.observation_space.contains(env.reset()[0])
+    assert env.reset()[0] in env.observation_space
     np.testing.assert_array_equal(env.step([0])[0]["image"], np.concatenate(frames, axis))
 
 
