@@ -14,7 +14,8 @@ from policyrunner.agents.errors import MismatchError
 from policyrunner.agents.inference import UnsettledError
 from policyrunner.agents.inference.declared import SPACES, brief
 from policyrunner.agents.spaces import Space
-from policyrunner.policies.policy import BackendLike, ModelLike, as_policy
+from policyrunner.policies.backends.registry import BackendLike
+from policyrunner.policies.policy import ModelLike, as_policy
 from policyrunner.tensors.errors import PolicyRunnerWarning
 
 

@@ -50,7 +50,7 @@ def _groups(draft: Draft) -> list[dict[str, Space]]:
     fit_apart = len(candidates(draft)) >= len(apart) and all(_fitting(draft, group) for group in apart)
     if _fitting(draft, wanted) and not fit_apart:
         return [wanted]
-    boxes = {key: leaf for key, leaf in wanted.items() if isinstance(leaf, spaces.Box)}
+    boxes: dict[str, Space] = {key: leaf for key, leaf in wanted.items() if isinstance(leaf, spaces.Box)}
     sorts = [group for group in (boxes, {k: v for k, v in wanted.items() if k not in boxes}) if group]
     if fit_apart:
         return sorted(apart, key=lambda group: len(narrow(draft, _fitting(draft, group), group)[0]))

@@ -96,6 +96,6 @@ def _leaf_for(draft: Draft, name: str) -> Space:
     if kind.kind == "b":
         return spaces.MultiBinary(shape or 1)
     if kind.kind == "f":
-        bounds = (0, 255) if use.scales_pixels and len(shape) > 1 else (-np.inf, np.inf)
-        return spaces.Box(*bounds, shape, kind.type)
+        low, high = (0, 255) if use.scales_pixels and len(shape) > 1 else (-np.inf, np.inf)
+        return spaces.Box(low, high, shape, kind.type)
     return spaces.Box(np.iinfo(kind).min, np.iinfo(kind).max, shape, kind.type)

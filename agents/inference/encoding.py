@@ -14,10 +14,11 @@ from policyrunner.agents.inference.shapes import input_specs, row_shape
 from policyrunner.agents.spaces import Space, branches, encoded_size, shape_of, size_of
 from policyrunner.policies.analysis import Use
 
-_IMAGE_LAYOUTS = {
+# The usual transpositions, by rank; 4 is a stack of frames.
+_IMAGE_LAYOUTS: dict[int, list[tuple[int, ...]]] = {
     3: [(2, 0, 1), (1, 2, 0)],
     4: [(0, 3, 1, 2), (3, 0, 1, 2)],
-}  # by rank; 4 is a stack of frames
+}
 
 
 @dataclass(frozen=True)
