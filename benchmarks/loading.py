@@ -1,6 +1,7 @@
 """How long a model takes to load and compile, and how that grows with its size."""
 
 import functools
+import timeit
 from collections.abc import Iterator
 
 import onnx
@@ -28,7 +29,9 @@ def rows() -> Iterator[Row]:
         for name, seconds in zip(networks, seconds_to_ready("native", *networks.values()), strict=True):
             yield Row(f"native load and compile, {name}", "", seconds, 0.5, at_most=True, unit="s")
     for backend in ("numpy", "auto"):
-        short, long = seconds_to_ready(backend, models.chain(1000), models.chain(10_000))
+        (short,) = seconds_to_ready(backend, models.chain(1000))
+        once = functools.partial(ready, models.chain(10_000).SerializeToString(), backend)
+        long = timeit.Timer(once).timeit(1)  # long enough to even out by itself
         detail = f"{format_seconds(long)} against {format_seconds(short)}"
         name = f"{backend} load time per node, chain of 10,000"
         yield Row(name, "a chain of 1,000", long / short / 10, 1.5, at_most=True, detail=detail)

@@ -102,7 +102,7 @@ def made_up(policy: Policy, judge: Judge, shapes: Shapes, count: int, seed: int)
     """Random inputs that suit their uses. Where the judge cannot take them, tamer ones are tried."""
     uses, rng = Analysis(policy.one_row(shapes)).inputs, np.random.default_rng(seed)
     for tame in (False, True):
-        rows = [{name: _draw(use, rng, tame) for name, use in uses.items()} for _ in range(count)]
+        rows: list[Row] = [{name: _draw(use, rng, tame) for name, use in uses.items()} for _ in range(count)]
         with contextlib.suppress(NoJudgeError):
             if not any(np.isnan(x).any() for row in rows for x in judge.run(row).values()):
                 break
@@ -111,6 +111,7 @@ def made_up(policy: Policy, judge: Judge, shapes: Shapes, count: int, seed: int)
 
 def _draw(use: Use, rng: np.random.Generator, tame: bool) -> Array:
     shape, dtype = use.shape, use.spec.dtype
+    values: Array
     if use.choices is not None:
         values = rng.integers(0, use.choices).reshape(shape)
     elif use.allows is not None or use.keeps is not None:  # mostly allowed, mostly kept

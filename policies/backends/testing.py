@@ -42,7 +42,7 @@ class BackendSuite:
             metafunc.parametrize("case", list(self.models))
 
     def test_it_takes_part_in_some_model(self) -> None:
-        assert any(_loaded(type(self), case) for case in self.models), "every other test would be skipped"
+        assert any(map(self._load, self.models)), "every other test would be skipped"
 
     def test_it_declines_an_unknown_operator_with_a_reason(self) -> None:
         x = ir.val("x", ir.DataType.FLOAT, ("batch", 3))
@@ -107,12 +107,12 @@ class BackendSuite:
         feeds = _feeds(policy, 5)
         np.moveaxis(feeds[takes.name], takes.batch_axis or 0, 0)[2].flat[0] = np.nan
         found, expected = (
-            np.isnan(np.moveaxis(result, gives.batch_axis or 0, 0)).reshape(5, -1).any(1)
+            set(np.argwhere(np.isnan(result))[:, gives.batch_axis or 0].tolist())
             for result in (policy.run(feeds)[gives.name], _judged(policy, feeds)[0])
         )
         # onnxruntime's recurrent operators lose NaN, so only what it keeps is asked of others.
-        assert found[2] or not expected[2], "NaN was lost"
-        assert not found[[0, 1, 3, 4]].any(), "NaN spread to other rows"
+        assert found >= expected, "NaN was lost"
+        assert found <= {2}, "NaN spread to other rows"
 
     def test_bindings_run_side_by_side_on_threads(self, case: str) -> None:
         policy = self._policy(case)
@@ -128,7 +128,10 @@ class BackendSuite:
                     _assert_same(found, expected, "threads disturb each other")
 
     def _policy(self, case: str) -> Policy:
-        return _loaded(type(self), case) or pytest.skip("the backend takes no node of this model")
+        return self._load(case) or pytest.skip("the backend takes no node of this model")
+
+    def _load(self, case: str) -> Policy | None:
+        return _loaded(self.backend, self.models[case].SerializeToString())
 
 
 def _instance(backend: str | Backend) -> Backend:
@@ -136,9 +139,9 @@ def _instance(backend: str | Backend) -> Backend:
 
 
 @functools.lru_cache(maxsize=64)
-def _loaded(suite: type[BackendSuite], case: str) -> Policy | None:
-    backend = _instance(suite.backend)
-    policy = load(suite.models[case], backend)
+def _loaded(chosen: str | Backend, model: bytes) -> Policy | None:
+    backend = _instance(chosen)
+    policy = load(model, backend)
     return policy if any(part.backend == backend.name for part in policy.placement()) else None
 
 

@@ -9,6 +9,7 @@ from policyrunner.policies.backends.compiler import Placement
 from policyrunner.policies.backends.registry import BackendLike
 from policyrunner.policies.diagnostics import Diagnostic, Level
 from policyrunner.policies.errors import LimitError, ModelError
+from policyrunner.policies.graphs import dims
 from policyrunner.policies.importer import blaming
 from policyrunner.policies.inspection import layers
 from policyrunner.policies.inspection.facts import Inspection, Tensor
@@ -104,6 +105,7 @@ def _describe(
     source: Source, model: ir.Model, one_row: Model | None, parts: list[Placement], *, sound: bool
 ) -> Inspection:
     proto, graph = source.proto, model.graph
+    _check_names(model)
     return Inspection(
         source=source.name,
         files=source.files,
@@ -119,3 +121,18 @@ def _describe(
         constants=list(layers.constants(model, with_values=sound)),
         parts=parts,
     )
+
+
+def _check_names(model: ir.Model) -> None:
+    """protobuf hands over a name that is not UTF-8 as bytes."""
+    for graph in model.graphs():
+        values = [
+            *graph.inputs,
+            *graph.outputs,
+            *(v for node in graph for v in (*node.inputs, *node.outputs) if v),
+        ]
+        names: list[object] = [name for value in values for name in (value.name, *(dims(value) or ()))]
+        names += [name for node in graph for name in (node.name, node.op_type, node.domain)]
+        for name in [*names, *graph.initializers]:
+            if isinstance(name, bytes):
+                raise ModelError(f"the name {name!r} is not UTF-8, so the file is damaged; export it again")

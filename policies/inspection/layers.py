@@ -48,7 +48,12 @@ def constants(model: ir.Model, *, with_values: bool) -> Iterator[Constant]:
                 array = constant(value) if small else None
                 values = None if array is None else array.ravel().tolist()
                 yield Constant(
-                    name, _type_name(value), stored.shape.numpy(), stored.nbytes, _is_weight(value), values
+                    name,
+                    _type_name(value),
+                    tuple(stored.shape.numpy()),
+                    stored.nbytes,
+                    _is_weight(value),
+                    values,
                 )
 
 
