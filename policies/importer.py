@@ -170,7 +170,11 @@ def _check_nodes(model: ir.Model) -> None:
         ]
         for name, formal_attribute in schema.attributes.items():
             found = node.attributes.get(name)
-            if formal_attribute.required if found is None else found.type != formal_attribute.type.value:
+            if (
+                formal_attribute.required
+                if found is None
+                else found.type.value != formal_attribute.type.value
+            ):
                 required.append(name)
         if required or not schema.min_input <= len(node.inputs) <= schema.max_input:
             what = f"a valid {required[0]!r}" if required else "the right number of inputs"

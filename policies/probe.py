@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.backends.compiler import Plan
+from policyrunner.policies.backends.numpy.tracing import Tracer, tracer
 from policyrunner.policies.backends.partition import extract
 from policyrunner.policies.backends.registry import Preference
 from policyrunner.policies.builder import data_type
@@ -14,13 +15,11 @@ from policyrunner.policies.errors import UnsupportedError
 from policyrunner.policies.graphs import dtype_of, spec_of, subgraphs
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.model import Model
-from policyrunner.policies.ops.budget import run_context
-from policyrunner.policies.ops.kernels import Routine, bind
+from policyrunner.policies.ops.kernels import bind
 from policyrunner.policies.passes.noise import neutral_kernel, samples
 from policyrunner.tensors import Array
 
 Values = dict[str, Array]
-Stepper = Callable[[Mapping[str, Array]], Values]
 
 
 class Prober:
@@ -30,21 +29,12 @@ class Prober:
         self._preference = preference
         self.limits = limits
 
-    def prepare(self, model: Model) -> Stepper:
+    def prepare(self, model: Model) -> Tracer:
         """A function from feeds to every value by name. Unfed noise, and sampling nodes, are neutral."""
-        routine = Routine(model.graph, lambda node: self._kernel(model.ir, node))
-        inputs = {value.name: value for value in model.graph.inputs}
-        neutral = {}
-        for noise in model.noise:
-            value = inputs[noise.name]
-            neutral[value] = np.full(spec_of(value).at(1), noise.neutral, dtype_of(value))
-
-        def run(feeds: Mapping[str, Array]) -> Values:
-            given = neutral | {inputs[name]: array for name, array in feeds.items()}
-            values = run_context(self.limits).run(routine.values, given)
-            return {value.name: array for value, array in values.items() if value.name}
-
-        return run
+        trace = tracer(model.graph, limits=self.limits, override=lambda node: self._kernel(model.ir, node))
+        specs = {value.name: spec_of(value) for value in model.graph.inputs}
+        neutral = {n.name: np.full(specs[n.name].at(1), n.neutral, specs[n.name].dtype) for n in model.noise}
+        return lambda feeds: trace({**neutral, **feeds})
 
     def _kernel(self, model: ir.Model, node: ir.Node) -> Callable[..., Any] | None:
         if samples(node):

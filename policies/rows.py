@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from policyrunner.policies.backends.numpy.tracing import Tracer
 from policyrunner.policies.builder import data_type
 from policyrunner.policies.errors import LimitError, ModelError, RunError, UnsupportedError
 from policyrunner.policies.graphs import constant_output, reads, schema_of, static_shape
@@ -17,7 +18,7 @@ from policyrunner.policies.passes.fold import fold
 from policyrunner.policies.passes.lift import lift
 from policyrunner.policies.passes.specialize import Shapes, specialize
 from policyrunner.policies.passes.unbake import pad_one_row, unbake
-from policyrunner.policies.probe import Prober, Stepper, Values, agree, made_up_rows
+from policyrunner.policies.probe import Prober, Values, agree, made_up_rows
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import ShapeError
 
@@ -175,7 +176,7 @@ def free_batch(
 
 
 def _run_made_up(
-    run: Stepper, graph: ir.Graph, shapes: Shapes, count: int
+    run: Tracer, graph: ir.Graph, shapes: Shapes, count: int
 ) -> tuple[list[Values], list[Values]]:
     failures = []
     for feeds in made_up_rows(graph, shapes, count):

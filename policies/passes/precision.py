@@ -71,7 +71,7 @@ def use_activations(model: ir.Model, dtype: str, limits: Limits) -> list[Diagnos
     return diagnostics + infer_shapes(model, limits)
 
 
-def _float_type(dtype: str, option: str) -> str:
+def _float_type(dtype: object, option: str) -> str:
     for name in ("float16", "float32"):
         if str(dtype) == name or dtype is np.dtype(name).type:
             return name

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.errors import ModelError
-from policyrunner.policies.graphs import ORDINARY_TYPES, attribute
+from policyrunner.policies.graphs import ORDINARY_TYPES, attribute, schema_of, subgraphs
 from policyrunner.policies.names import Names
 from policyrunner.policies.passes.prune import prune
 from policyrunner.tensors import Array
@@ -35,6 +35,9 @@ def tidy(model: ir.Model) -> None:
     _separate_outputs(graph, names)
     for node in graph.all_nodes():
         node.version = model.opset_imports.get(node.domain)
+        # An omitted last input means the same as no input, but onnxruntime can crash on it.
+        while node.inputs and node.inputs[-1] is None and schema_of(node) and not any(subgraphs(node)):
+            node.resize_inputs(len(node.inputs) - 1)
 
 
 def _name_everything(model: ir.Model, names: Names) -> None:

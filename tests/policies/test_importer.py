@@ -158,3 +158,10 @@ def test_a_long_chain_needs_no_recursion():
     body = " ".join(f"v{i + 1} = Neg(v{i})" for i in range(1201))
     policy = pr.load(model(f"(float[1, 2] v0) => (v1201) {{ {body} }}"), "numpy")
     assert policy.run({"v0": [[1, 2]]})["v1201"].tolist() == [[-1, -2]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_omitted_last_input(backend):
+    text, gain = "(float[N, 4] obs) => (y) {{ y = LayerNormalization(obs, g{}) }}", normal(4)
+    got = pr.load(model(text.format(', ""'), g=gain), backend).run(X)["y"]
+    np.testing.assert_allclose(got, judge(model(text.format(""), g=gain), X)["y"], atol=1e-5)

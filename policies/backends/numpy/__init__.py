@@ -5,6 +5,6 @@ track of the buffers; every other node calls its plain function from `policyrunn
 """
 
 from policyrunner.policies.backends.numpy.backend import NumpyBackend, NumpyProgram
-from policyrunner.policies.backends.numpy.tracing import trace
+from policyrunner.policies.backends.numpy.tracing import tracer
 
-__all__ = ["NumpyBackend", "NumpyProgram", "trace"]
+__all__ = ["NumpyBackend", "NumpyProgram", "tracer"]

@@ -1,6 +1,7 @@
 """Runs a graph one node at a time, keeping every value."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -10,23 +11,24 @@ from policyrunner.policies.ops.budget import run_context
 from policyrunner.policies.ops.kernels import Override, Routine
 from policyrunner.tensors import Array
 
+Tracer: TypeAlias = Callable[[Mapping[str, Array]], dict[str, Array]]
 
-def trace(
-    graph: ir.Graph, feeds: Mapping[str, Array], *, limits: Limits, override: Override | None = None
-) -> dict[str, Array]:
-    """Every value of a sorted graph by name: constants, inputs, then what each node gives.
+
+def tracer(graph: ir.Graph, *, limits: Limits, override: Override | None = None) -> Tracer:
+    """A function from feeds to every value of a sorted graph by name: constants, inputs, then results.
 
     Declared shapes are ignored. Values may be views of the feeds, the constants and each other, so copy one
     before changing it. `override` may supply the kernel of any node, in subgraphs too.
     """
     routine = Routine(graph, override)
-    given = {value: feeds[value.name or ""] for value in graph.inputs if value.name in feeds}
-    for value in graph.inputs:
-        if (
-            value not in given
-            and value not in routine.constants
-            and (value.uses() or value.is_graph_output())
-        ):
-            raise RunError(f"input {value.name!r} was not fed")
-    values = run_context(limits).run(routine.values, given)
-    return {value.name: array for value, array in values.items() if value.name}
+    needed = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
+
+    def trace(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+        for value in needed:
+            if value not in given and value not in routine.constants:
+                raise RunError(f"input {value.name!r} was not fed")
+        values = run_context(limits).run(routine.values, given)
+        return {value.name: array for value, array in values.items() if value.name}
+
+    return trace

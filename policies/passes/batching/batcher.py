@@ -159,6 +159,8 @@ class Batcher:
     def _clone(
         self, node: ir.Node, inputs: Sequence[ir.Value | None], changes: Mapping[str, Any]
     ) -> list[ir.Value]:
+        while inputs[-1:] == [None]:  # as in `tidy`
+            inputs = inputs[:-1]
         attributes = {
             **node.attributes,
             **{new.name: new for new in ir.convenience.convert_attributes(changes)},

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as OnnxruntimeLacksIt
 
 from policyrunner.policies.backends.base import Part
-from policyrunner.policies.backends.numpy import NumpyBackend, trace
+from policyrunner.policies.backends.numpy import NumpyBackend, tracer
 from policyrunner.policies.limits import Limits
 from tests.policies.backends.numpy.plans import measured, run_bound
 from tests.policies.ops.layers import RECIPES
@@ -30,7 +30,7 @@ def test_a_layer_matches_onnxruntime_and_gives_a_row_the_same_bits_in_any_batch(
     except OnnxruntimeLacksIt:
         reject()
     model = measured(proto, layer.feeds)
-    values = trace(model.graph, feeds, limits=Limits())
+    values = tracer(model.graph, limits=Limits())(feeds)
     fast, invariant = (NumpyBackend().compile(Part("layer", model, mode)) for mode in (False, True))
     whole = run_bound(invariant, feeds.values())
 

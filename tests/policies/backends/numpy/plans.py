@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.backends.base import Part
-from policyrunner.policies.backends.numpy import NumpyBackend, trace
+from policyrunner.policies.backends.numpy import NumpyBackend, tracer
 from policyrunner.policies.importer import ImportOptions, import_model
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.source import read_source
@@ -23,7 +23,7 @@ def planned(proto, *, invariant=False, limits=None, threads=1):
 def measured(proto, feeds_at):
     """The model with every shape found by running it at two batch sizes."""
     model = imported(proto)
-    few, many = (trace(model.graph, feeds_at(batch), limits=Limits()) for batch in (2, 3))
+    few, many = (tracer(model.graph, limits=Limits())(feeds_at(batch)) for batch in (2, 3))
     for value in (value for node in model.graph for value in node.outputs if value.name):
         sizes = zip(few[value.name].shape, many[value.name].shape, strict=True)
         value.shape = ir.Shape([a if a == b else "batch" for a, b in sizes])

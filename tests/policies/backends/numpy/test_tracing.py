@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from policyrunner.policies.backends.numpy import trace
+from policyrunner.policies.backends.numpy import tracer
 from policyrunner.policies.errors import RunError
 from policyrunner.policies.limits import Limits
 from tests.policies.backends.numpy.plans import imported
@@ -16,7 +16,7 @@ FEEDS = {"c": np.array(True), "x": np.array(2, np.float32)}
 
 
 def test_every_value_is_kept_and_scalars_stay_arrays():
-    values = trace(imported(model(BRANCH)).graph, FEEDS, limits=Limits())
+    values = tracer(imported(model(BRANCH)).graph, limits=Limits())(FEEDS)
     assert values == {"c": True, "x": 2, "d": 4, "y": -4}
     assert {type(value) for value in values.values()} == {np.ndarray}
 
@@ -24,13 +24,15 @@ def test_every_value_is_kept_and_scalars_stay_arrays():
 def test_an_override_reaches_into_subgraphs_and_its_failure_is_named():
     graph = imported(model(BRANCH)).graph
     assert (
-        trace(graph, FEEDS, limits=Limits(), override=lambda n: np.square if n.name == "inner" else None)["y"]
+        tracer(graph, limits=Limits(), override=lambda n: np.square if n.name == "inner" else None)(FEEDS)[
+            "y"
+        ]
         == 16
     )
     with pytest.raises(RunError, match=r"\(If\) failed: node 'inner' \(Neg\) failed"):
-        trace(graph, FEEDS, limits=Limits(), override=lambda n: len if n.name == "inner" else None)
+        tracer(graph, limits=Limits(), override=lambda n: len if n.name == "inner" else None)(FEEDS)
 
 
 def test_a_missing_input_is_named():
     with pytest.raises(RunError, match="input 'x' was not fed"):
-        trace(imported(model(BRANCH)).graph, {"c": np.array(True)}, limits=Limits())
+        tracer(imported(model(BRANCH)).graph, limits=Limits())({"c": np.array(True)})
