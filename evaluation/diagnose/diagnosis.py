@@ -71,9 +71,7 @@ class Diagnosis:
     def _conclusion(self) -> str:
         if best := self.best:
             gain = f"from {figure(self.baseline.mean)} to {figure(best.result.mean)}"
-            return (
-                f"Likely cause: {best.cause}. To {best.name} raises the mean {gain}.\nTo do so, {best.advice}"
-            )
+            return f"Likely cause: {best.cause}. The mean rises {gain} if you {best.name}:\n  {best.advice}"
         unsure = [t.name for t in self.trials if t.difference > 0 and t.verdict != "better"]
         more = f" More episodes might settle: {'; '.join(unsure)}." if unsure else ""
         return (

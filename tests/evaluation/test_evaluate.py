@@ -1,3 +1,4 @@
+import contextlib
 import io
 import itertools
 import subprocess
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import policyrunner as pr
+from policyrunner.evaluation.sweeps import cluster
 from policyrunner.evaluation.workers import running
 from tests.evaluation.toys import CARTPOLE, PENDULUM, Echo, echo
 from tests.support.models import BACKENDS, mlp, model, session
@@ -65,6 +67,21 @@ def test_workers_are_started_only_where_they_are_worth_it(monkeypatch, worth, ex
         monkeypatch.setattr(running, name, value)
     assert pr.evaluate(echo(0.5), Echo, 30, workers=None) == pr.evaluate(echo(0.5), Echo, 30)
     assert started == expected
+
+
+def test_a_cluster_gets_a_task_for_each_of_its_cpus(monkeypatch):
+    sent = []
+
+    def run_tasks(tasks, timeout):
+        for task in tasks:
+            sent.append(list(task.seeds))
+            yield from ((task, episode) for episode in task.job.play(task.seeds))
+
+    monkeypatch.setattr(cluster, "connected", lambda address: contextlib.nullcontext(3))
+    monkeypatch.setattr(cluster, "run_tasks", run_tasks)
+    agent = pr.Agent(echo(0.5), Echo(), backend="numpy")
+    assert pr.evaluate(agent, Echo, 3, ray="auto") == pr.evaluate(agent, Echo, 3)
+    assert sent == [[0], [1], [2]]
 
 
 def test_a_result_keeps_what_the_env_said_and_where_it_came_from():
