@@ -93,7 +93,7 @@ def _read_database(path: Path) -> Iterator[Row | Entry | Winner]:
             for found in scores:
                 entry = found.entry
                 if found.complete:  # short episodes finish first, so a part of them is no fair sample
-                    yield _row(entry, store.result(entry, entry.seeds))
+                    yield _row(entry, store.brief_result(entry))
                 elif not entry.failure:
                     entry.failure = (
                         f"unfinished, with {found.played:,} of {entry.episodes:,} episodes; "

@@ -8,7 +8,7 @@ import os
 import pickle
 import socket
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -82,7 +82,8 @@ def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[
     """
     ray, tasks = _ray(), iter(tasks)
     remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_play)
-    stored = functools.lru_cache(1)(lambda job: ray.put(cloudpickle.dumps(job)))  # runs of tasks share a job
+    # Consecutive tasks mostly share their job.
+    stored: Callable[[Any], Any] = functools.lru_cache(1)(lambda job: ray.put(cloudpickle.dumps(job)))
     pending: dict[Any, Task] = {}
     warned: set[str] = set()
     try:

@@ -78,10 +78,11 @@ class _Crossing:
         elif left_out := len(matches) - len({match.name for match, _ in pairs}):
             message = f"{place}: left out {left_out:,} of the files, whose `envs` are not in the plan"
             warnings.warn(message, PolicyRunnerWarning, stacklevel=2)
-        options = [
-            dict.fromkeys(values) for values in (self.plan.options.backend, self.plan.options.deterministic)
-        ]
-        for (match, label), backend, deterministic in itertools.product(pairs, *options):
+        backends, modes = (
+            dict.fromkeys(self.plan.options.backend),
+            dict.fromkeys(self.plan.options.deterministic),
+        )
+        for (match, label), backend, deterministic in itertools.product(pairs, backends, modes):
             if label in self.arenas:
                 yield self._trial(models, match, self.arenas[label], backend, deterministic)
 

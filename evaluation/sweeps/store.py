@@ -161,6 +161,20 @@ class Store:
             rows = self._select(columns, entry.fingerprint, seeds)
             return Result.from_episodes((_episode(*row) for row in rows), entry.provenance, entry.notes)
 
+    def brief_result(self, entry: Entry) -> Result:
+        """An entry's episodes without info, clipping or agents' returns, which is many times quicker."""
+        with self._explained():
+            rows = self._select("seed, return, length, ending, success", entry.fingerprint, entry.seeds)
+            seeds, returns, lengths, endings, successes = zip(*rows, strict=True)
+            return Result(
+                np.array(seeds, np.int64),
+                np.array(returns, np.float64),
+                np.array(lengths, np.int64),
+                list(endings),
+                [None if success is None else bool(success) for success in successes],
+                provenance=entry.provenance,
+            )
+
     def _select(self, columns: str, fingerprint: str | None, seeds: range) -> sqlite3.Cursor:
         query = f"SELECT {columns} {_IN_RANGE} ORDER BY seed"
         return self._db.execute(query, (fingerprint, seeds.start, seeds.stop))

@@ -61,7 +61,7 @@ def test_a_worker_with_other_packages_refuses_to_play(tmp_path):
 def test_on_a_real_two_node_cluster():
     """By default Ray probes outside addresses. So it gets these settings, and no network but loopback."""
     closed = unshared(["--net", "--pid", "--fork", "--kill-child", "--mount-proc"], "ip link set lo up")
-    closed += ["sh", "-c", '"$@"; exit', "sh"]  # Ray takes a parent with pid 1 for a dead one
+    closed += ["sh", "-c", '"$@"; exit', "sh"]  # a shell as pid 1 reaps the orphans of killed processes
     with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, since it holds sockets
         Path(home, "ray").mkdir()
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
@@ -71,6 +71,7 @@ def test_on_a_real_two_node_cluster():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+            "RAY_worker_niceness": "0",  # else they starve beside other tests
             "TOY_NODE": "head",
         }
         inherited = {
