@@ -50,7 +50,7 @@ def _draw(by_size: dict[str, Curves]) -> None:
         panel.minorticks_off()
         panel.grid(alpha=0.25)
         panel.spines[["top", "right"]].set_visible(False)
-    ticks = [0.5, 1, 2, 5, 10, 20]
+    ticks = [0.5, 1, 2, 5, 10, 20, 50]
     panels[0].set_yticks(ticks, [f"{tick:g}×" for tick in ticks])
     panels[0].set_ylabel("speed against InferenceSession.run")
     panels[-1].legend(frameon=False)

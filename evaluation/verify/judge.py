@@ -36,7 +36,9 @@ class Judge:
         self._outputs = outputs
         declared = {value.name for value in proto.graph.output}
         proto.graph.output.extend(onnx.ValueInfoProto(name=s.name) for s in outputs if s.name not in declared)
-        self.samples = any([_hold_still(body) for body in (proto.graph, *proto.functions)])  # noqa: C419
+        self.samples = _hold_still(proto.graph)
+        for function in proto.functions:
+            self.samples |= _hold_still(function)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
