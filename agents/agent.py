@@ -202,6 +202,7 @@ class Agent:
 
     @property
     def policy(self) -> Policy:
+        """The model that it drives."""
         return self._recipe.policy
 
     @property
@@ -211,10 +212,12 @@ class Agent:
 
     @property
     def observation_space(self) -> Space:
+        """What `act` takes: as given, or as derived from the file."""
         return self._recipe.observation_space
 
     @property
     def action_space(self) -> Space:
+        """What `act` gives: as given, or as derived from the file."""
         return self._recipe.action_space
 
     @property
@@ -224,6 +227,7 @@ class Agent:
 
     @property
     def deterministic(self) -> bool:
+        """Whether it takes the mode rather than samples."""
         return self._recipe.deterministic
 
     @property

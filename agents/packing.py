@@ -39,10 +39,12 @@ class Packed:
 
     @property
     def inputs(self) -> list[TensorSpec]:
+        """The packed file's inputs."""
         return [_spec(value) for value in self.model.graph.input]
 
     @property
     def outputs(self) -> list[TensorSpec]:
+        """The packed file's outputs, the action first."""
         return [_spec(value) for value in self.model.graph.output]
 
     def __str__(self) -> str:

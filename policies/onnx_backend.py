@@ -26,6 +26,8 @@ from policyrunner.policies.source import read_source
 from policyrunner.tensors import Array, TensorSpec
 from policyrunner.tensors.errors import PolicyRunnerError, ShapeError, UsageError
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 
 class PreparedModel(base.BackendRep):
     """A model that is ready to run."""

@@ -44,14 +44,17 @@ class Part:
 
     @property
     def graph(self) -> ir.Graph:
+        """The nodes, as an onnx-ir graph."""
         return self.model.graph
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """What the part reads, in the order in which a program gets it."""
         return tuple(map(spec_of, self.graph.inputs))
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """What the part gives, in the order in which a program fills it."""
         return tuple(map(spec_of, self.graph.outputs))
 
 

@@ -12,7 +12,7 @@ from policyrunner.cli.output import show, stdout_to_stderr
 def command(
     model: options.Model,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="The ONNX file to write.", show_default=False)
+        Path, Option("--out", "-o", metavar="FILE", help="The ONNX file to write.", show_default=False)
     ],
     env: options.OptionalEnv = None,
     env_kwargs: options.EnvKwargs = None,
