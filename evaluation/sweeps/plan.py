@@ -89,7 +89,8 @@ def parse_plan(text: str, where: str) -> Plan:
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = "write paths in 'single quotes' or with /" if "\\" in text else "see docs/sweeps.md for a plan"
+        bad_escape = re.search(r"Unescaped|hex value|Escaped character", str(error))
+        hint = "write paths in 'single quotes' or with /" if bad_escape else "docs/sweeps.md shows a plan"
         raise PlanError(where, [f"this is not valid TOML: {error}; {hint}"]) from None
     check_version(where, "plan", data.get("version", VERSION), VERSION)
 

@@ -29,7 +29,7 @@ def test_the_rows_are_those_of_the_closed_form(tmp_path, workers):
     assert len(pair.pids()) >= workers
 
 
-@pytest.mark.filterwarnings("ignore:.*sampled as logits")
+@pytest.mark.filterwarnings("ignore:.*assumed for action.scores")
 def test_sampled_episodes_are_those_of_evaluate_on_any_number_of_workers(tmp_path):
     shutil.copy(CARTPOLE, tmp_path)
     env = {
