@@ -103,7 +103,7 @@ class Agent:
             else:
                 run()
                 if status() != calm:
-                    self._single.report(_ALONE, stacklevel=3)
+                    self._single.report(_ALONE)
                 return action()
         runner = self._single if mask is None else self._runner(self._recipe, mask, batched=False)
         runner.write(obs, mask)
@@ -140,7 +140,7 @@ class Agent:
         if not (rows := runner.write(observation, action_masks)):
             return self._nobody(), None
         arguments.copy_states(runner.states_in, state, episode_start)
-        self._run(runner, range(rows), stacklevel=4)
+        self._run(runner, range(rows))
         return runner.read(), tuple(following.copy() for following in runner.states_out) or None
 
     def reset(self, ids: Iterable[Hashable] | None = None, seeds: Iterable[int | None] | None = None) -> None:
@@ -183,18 +183,18 @@ class Agent:
     def _decide(self, runner: Runner, ids: Sequence[Hashable]) -> Any:
         if runner.states_in:
             self._memory.load(ids, runner.states_in)
-        self._run(runner, ids, stacklevel=5)
+        self._run(runner, ids)
         if runner.states_out:  # only now, so that a failed call changes nobody's memory
             self._memory.store(ids, runner.states_out)
         return runner.read()
 
-    def _run(self, runner: Runner, ids: Sequence[Hashable], stacklevel: int) -> None:
+    def _run(self, runner: Runner, ids: Sequence[Hashable]) -> None:
         if runner.noise:
             self._noise.fill(ids, runner.noise)
         self._last = runner
         runner.run()
         if runner.status.tobytes() != runner.calm:
-            runner.report(ids, stacklevel)
+            runner.report(ids)
 
     def _nobody(self) -> Any:
         self._last = None

@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from policyrunner.agents.pickles import read_pickle
 from policyrunner.policies.archives import unpack_npz
 from policyrunner.policies.files import as_path, decode, read_bytes
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import PolicyRunnerWarning, did_you_mean
+from policyrunner.tensors.errors import did_you_mean, warn
 
 MAX_BYTES = 2**28
 _FIELDS = ("mean", "var", "std", "epsilon", "clip_obs")
@@ -46,7 +45,7 @@ def read_normalization(given: object) -> Normalization | None:
         fields = _fields(_load(path) if path else given)
         if fields.get("norm_obs") is False:
             message = f"{where}: saved with norm_obs=False, so observations are not normalised; leave it out"
-            warnings.warn(message, PolicyRunnerWarning, stacklevel=2)
+            warn(message)
             return None
         return Normalization(_all_moments(fields), path)
     except StatisticsError as error:

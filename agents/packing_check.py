@@ -43,7 +43,7 @@ def check_packed(data: bytes, recipe: Recipe, decision: Decision, masked: bool) 
                 _compare(recipe, name, ours, theirs, sound)
             compared += int(sound.sum())
     if not compared:
-        source.report(range(source.rows), stacklevel=2)
+        source.report(range(source.rows))
     return compared
 
 

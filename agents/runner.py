@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from policyrunner.agents.errors import DecisionError
 from policyrunner.agents.recipe import Recipe
 from policyrunner.agents.spaces import Space, assemble, leaves, paths, size_of
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import PolicyRunnerWarning, ShapeError
+from policyrunner.tensors.errors import ShapeError, warn
 
 
 class Runner:
@@ -89,7 +88,7 @@ class Runner:
             return isinstance(obs, list)
         return rank > self.observations[0].ndim - self.batched
 
-    def report(self, ids: Sequence[Hashable], stacklevel: int) -> None:
+    def report(self, ids: Sequence[Hashable]) -> None:
         """Raise for the flags that are down, or warn once where that is all they call for."""
         name, down = self.recipe.policy.name, ~self.status
         faults = [
@@ -102,11 +101,7 @@ class Runner:
         for watch, _ in faults:
             if watch.cause not in self.recipe.warned:
                 self.recipe.warned.add(watch.cause)
-                warnings.warn(
-                    f"{name}: {watch.explain(np.asarray(self.status.all(0)))}",
-                    PolicyRunnerWarning,
-                    stacklevel=stacklevel,
-                )
+                warn(f"{name}: {watch.explain(np.asarray(self.status.all(0)))}")
 
     def read(self) -> Any:
         """The actions, which the caller then owns."""

@@ -1,13 +1,15 @@
 """From an id to an env, or to a message that says what is missing."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from policyrunner.envs.calls import import_module
 from policyrunner.envs.errors import EnvError, explain
@@ -40,9 +42,29 @@ def make(env_id: str, /, **kwargs: Any) -> Any:
     spec = gym.registry.get(name)
     unchecked = dataclasses.replace(spec, disable_env_checker=True, order_enforce=False) if spec else name
     try:
-        return gym.make(unchecked, **kwargs)
+        with _mujoco_warnings(spec):
+            return gym.make(unchecked, **kwargs)
     except (gym.error.Error, ImportError) as error:
         raise EnvError(_why_not(name, error)) from error
+
+
+@contextlib.contextmanager
+def _mujoco_warnings(spec: EnvSpec | None) -> Iterator[None]:
+    """MuJoCo would print a model's warnings for every episode's env, and log them in the working folder."""
+    if spec is None or "mujoco" not in str(spec.entry_point) or not importlib.util.find_spec("mujoco"):
+        yield
+        return
+    import mujoco
+
+    previous, said = mujoco.get_mju_user_warning(), list[str]()
+    mujoco.set_mju_user_warning(said.append)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)
+    for text in said:
+        category = DeprecationWarning if "deprecated" in text else RuntimeWarning
+        warnings.warn(f"MuJoCo, for {spec.id}: {text}", category, stacklevel=1)
 
 
 def _why_not(name: str, error: Exception) -> str:

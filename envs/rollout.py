@@ -1,6 +1,5 @@
 """Playing episodes: whole, for scores, or step by step, for people's own loops."""
 
-import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from policyrunner.envs.loop import Loop, check_stepping
 from policyrunner.envs.players import Policies, player_for
 from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
 from policyrunner.envs.team import Player
-from policyrunner.tensors.errors import PolicyRunnerWarning, UsageError
+from policyrunner.tensors.errors import UsageError, warn
 
 __all__ = ["Episode", "Step", "play", "rollout", "schedule"]
 
@@ -83,10 +82,10 @@ def rollout(
                 if isinstance(event, Step):
                     yield event
                 elif event.note:
-                    warnings.warn(f"{source.name}: {event.note}", PolicyRunnerWarning, stacklevel=2)
+                    warn(f"{source.name}: {event.note}")
 
     for note in source.notes:
-        warnings.warn(f"{source.name}: {note}", PolicyRunnerWarning, stacklevel=2)
+        warn(f"{source.name}: {note}")
     return steps()
 
 

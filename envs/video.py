@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import subprocess
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
@@ -19,7 +18,7 @@ from policyrunner.envs.team import Player
 from policyrunner.policies.extras import require
 from policyrunner.policies.files import PathLike, check_output, replacing
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import FileError, PolicyRunnerWarning, UsageError
+from policyrunner.tensors.errors import FileError, UsageError, warn
 
 CHOICES = ("first", "worst", "median", "best", "all")
 
@@ -70,11 +69,9 @@ class Video:
                 if not isinstance(event, Episode):
                     yield self._render(loop)
                 elif expected is not None and event.total_reward != expected:
-                    warnings.warn(
+                    warn(
                         f"{self._path}: played again, seed {seed} scored {event.total_reward:g} "
-                        f"and not {expected:g}; the env does not repeat, so it is not the same",
-                        PolicyRunnerWarning,
-                        stacklevel=2,
+                        f"and not {expected:g}; the env does not repeat, so it is not the same"
                     )
 
     def _render(self, loop: Loop) -> Array:

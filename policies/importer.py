@@ -170,11 +170,8 @@ def _check_nodes(model: ir.Model) -> None:
         ]
         for name, formal_attribute in schema.attributes.items():
             found = node.attributes.get(name)
-            if (
-                formal_attribute.required
-                if found is None
-                else found.type.value != formal_attribute.type.value
-            ):
+            kind = getattr(onnx.defs.OpSchema.AttrType, found.type.name, None) if found is not None else None
+            if formal_attribute.required if found is None else kind != formal_attribute.type:
                 required.append(name)
         if required or not schema.min_input <= len(node.inputs) <= schema.max_input:
             what = f"a valid {required[0]!r}" if required else "the right number of inputs"

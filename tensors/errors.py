@@ -1,6 +1,8 @@
 """The errors and the warning that every layer shares."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,6 +31,14 @@ class FileError(PolicyRunnerError):
 
 class PolicyRunnerWarning(UserWarning):
     """Something was assumed or looks wrong. The message gives the setting that settles it."""
+
+
+def warn(message: str) -> None:
+    """Give a `PolicyRunnerWarning` that points at the user's line, however deep in our code it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "policyrunner":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PolicyRunnerWarning, stacklevel=level)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from gymnasium import spaces
 
-from policyrunner.agents.draft import Draft, setting
+from policyrunner.agents.draft import Draft
 from policyrunner.agents.spaces import branches, size_of
 
 
@@ -37,12 +37,3 @@ def lay_out(draft: Draft, output: str, exporter: str) -> None:
             key, "known", why, output=output, offset=offset if len(taken) > 1 or taken is doubled else None
         )
         offset += width
-        if (
-            key in boxes
-            and taken is doubled
-            and boxes[key].is_bounded()
-            and (abs(boxes[key].high) != 1).any()
-        ):
-            other = setting(f"action.{key}".rstrip("."), decode="rescale")
-            why = f"the means are in the env's units; if RLlib trained with normalize_actions, {other}"
-            draft.set_action(key, "assumed", why, decode="clip")

@@ -1,7 +1,5 @@
 """Working out how a model must be driven."""
 
-import warnings
-
 from policyrunner.agents.contract import METADATA_KEY, Contract
 from policyrunner.agents.contract_settings import ContractLike, read_overrides
 from policyrunner.agents.conventions import apply_conventions
@@ -17,7 +15,7 @@ from policyrunner.agents.normalization import Normalization
 from policyrunner.agents.spaces import Space, unsupported
 from policyrunner.policies.analysis import Analysis
 from policyrunner.policies.policy import Policy
-from policyrunner.tensors.errors import PolicyRunnerWarning
+from policyrunner.tensors.errors import warn
 
 
 class UnsettledError(MismatchError):
@@ -48,7 +46,7 @@ def infer(
     reasons = draft.contract.reasons.items()
     assumed = {reason.text: key for key, reason in reversed(reasons) if reason.level == "assumed"}
     for text in [*(f"assumed for {key}: {text}" for text, key in reversed(assumed.items())), *draft.warnings]:
-        warnings.warn(f"{policy.name}: {text}", PolicyRunnerWarning, stacklevel=3)
+        warn(f"{policy.name}: {text}")
     return draft.contract
 
 

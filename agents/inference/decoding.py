@@ -33,10 +33,19 @@ def _decode_numbers(draft: Draft, key: str, head: Head, piece: Piece, leaf: spac
         draft.set_action(key, "known", "the space is unbounded", decode="as_is")
     elif bounds.equals(low, high):
         draft.set_action(key, "known", "the graph already keeps to exactly the space's bounds", decode="clip")
+    elif piece.log_std_offset is not None and not bounds.is_bounded and _is_stretched(leaf):
+        other = setting(action_key(key), decode="rescale")
+        why = f"the means are in the env's units; if RLlib trained with normalize_actions, {other}"
+        draft.set_action(key, "assumed", why, decode="clip")
     elif not bounds.is_bounded or not leaf.is_bounded() or kinds == {"probabilities"}:
         draft.set_action(key, "known", "the numbers can leave the space's bounds", decode="clip")
     else:
         _decode_other_bounds(draft, key, bounds, kinds, leaf)
+
+
+def _is_stretched(leaf: spaces.Box) -> bool:
+    """Whether rescaling from -1 to 1 is possible, and would differ from clipping."""
+    return leaf.is_bounded() and bool((leaf.low != -1).any() or (leaf.high != 1).any())
 
 
 def _decode_other_bounds(draft: Draft, key: str, bounds: Range, kinds: set[Kind], leaf: spaces.Box) -> None:

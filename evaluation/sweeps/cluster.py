@@ -19,7 +19,7 @@ from policyrunner.evaluation.workers import pool
 from policyrunner.evaluation.workers.pool import Outcome, Playable, Task
 from policyrunner.evaluation.workers.process import WorkerError
 from policyrunner.policies.extras import require
-from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError
+from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError, warn
 
 _RETRIES = 5  # of a task whose Ray worker or node dies
 _CONNECT_SECONDS = 5.0
@@ -62,7 +62,7 @@ def connected(address: str) -> Iterator[int]:
             raise UsageError("this process is connected to Ray already; give ray='auto' to use that cluster")
         if not (cpus := _cpus()):
             message = "the Ray cluster has no CPUs yet; the sweep waits until a node with some joins"
-            warnings.warn(message, PolicyRunnerWarning, stacklevel=3)
+            warn(message)
         yield max(cpus, 1)
 
 
@@ -98,7 +98,7 @@ def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[
                 task = pending.pop(reference)
                 outcomes, messages = _fetch(reference)
                 for message in messages - warned:
-                    warnings.warn(message, PolicyRunnerWarning, stacklevel=2)
+                    warn(message)
                 warned |= messages
                 yield from ((task, outcome) for outcome in outcomes)
     except ray.exceptions.RayError as error:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from policyrunner.evaluation.sweeps.plan import Models, Plan, PlanError
 from policyrunner.evaluation.sweeps.store import Entry
 from policyrunner.evaluation.sweeps.trials import Arena, Trial
 from policyrunner.policies.backends.registry import choose
-from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError, did_you_mean
+from policyrunner.tensors.errors import PolicyRunnerError, UsageError, did_you_mean, warn
 
 
 def cross(plan: Plan, file: Path, name: str) -> list[Trial]:
@@ -77,7 +76,7 @@ class _Crossing:
             self.problems.append(f"{place}: none of the files names one of the envs {', '.join(self.labels)}")
         elif left_out := len(matches) - len({match.name for match, _ in pairs}):
             message = f"{place}: left out {left_out:,} of the files, whose `envs` are not in the plan"
-            warnings.warn(message, PolicyRunnerWarning, stacklevel=2)
+            warn(message)
         backends, modes = (
             dict.fromkeys(self.plan.options.backend),
             dict.fromkeys(self.plan.options.deterministic),

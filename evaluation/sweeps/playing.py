@@ -12,7 +12,7 @@ from policyrunner.evaluation.progress import progress_bar
 from policyrunner.evaluation.sweeps.store import Store
 from policyrunner.evaluation.sweeps.trials import Order, Trial
 from policyrunner.evaluation.workers.pool import Outcome, Task
-from policyrunner.tensors.errors import FileError, PolicyRunnerError, PolicyRunnerWarning
+from policyrunner.tensors.errors import FileError, PolicyRunnerError, PolicyRunnerWarning, warn
 
 _LARGEST_TASK = 512  # bounds the driver's memory, and what a lost Ray node has to play again
 _SMALLEST_TASK = 4  # under this, too few lanes share each decision
@@ -103,7 +103,7 @@ class _Backlog:
         if fingerprint in self.noted:
             return
         if not self.noted:
-            warnings.warn(text, PolicyRunnerWarning, stacklevel=2)
+            warn(text)
         self.noted.add(fingerprint)
         for trial in self.trials[fingerprint]:
             trial.entry.notes = list(dict.fromkeys([*trial.entry.notes, text]))

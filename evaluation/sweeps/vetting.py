@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from policyrunner.evaluation.sweeps.store import Entry
 from policyrunner.evaluation.sweeps.trials import Trial
-from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning
+from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, warn
 
 _MOST_WARNINGS = 10
 
@@ -21,7 +21,7 @@ def vet(trials: Sequence[Trial], earlier: Sequence[Entry]) -> None:
         except PolicyRunnerError as error:
             trial.entry.fingerprint, trial.entry.failure = None, str(error)
     for message in _remarks([trial.entry for trial in trials], earlier):
-        warnings.warn(message, PolicyRunnerWarning, stacklevel=3)
+        warn(message)
 
 
 def _vet(trial: Trial, known: Mapping[tuple[str, str | None], Entry]) -> None:

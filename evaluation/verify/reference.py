@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from policyrunner.policies.archives import unpack_npz
 from policyrunner.policies.files import PathLike, check_version, read_bytes
 from policyrunner.policies.policy import Policy
 from policyrunner.tensors import Array, TensorSpec
-from policyrunner.tensors.errors import FileError, PolicyRunnerError, PolicyRunnerWarning
+from policyrunner.tensors.errors import FileError, PolicyRunnerError, warn
 
 _MAX_BYTES = 2**30
 _REMEDY = "save it with np.savez(path, obs=observations, action=actions), a row for each step"
@@ -188,6 +187,6 @@ def agent_for(policy: Policy, reference: Reference, normalize: object, contract:
             continue
         if action_space is not None:
             message = f"{reference.name}: assumed the action space {action_space}; --env gives the true one"
-            warnings.warn(message, PolicyRunnerWarning, stacklevel=4)
+            warn(message)
         return agent
     raise refusals[0]

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import time
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 import cloudpickle
 
 from policyrunner.evaluation.workers.process import Process, WorkerError
-from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError
+from policyrunner.tensors.errors import PolicyRunnerError, UsageError, warn
 
 if TYPE_CHECKING:
     from policyrunner.envs.rollout import Episode
@@ -161,7 +160,7 @@ class _Pool:
             yield work.task, value
         elif kind == "warning" and value not in self.warned:
             self.warned.add(value)
-            warnings.warn(value, PolicyRunnerWarning, stacklevel=2)
+            warn(value)
         elif kind == "done":
             self.workers[worker] = None
             if value is not None:

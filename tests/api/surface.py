@@ -41,8 +41,8 @@ GIVEN_BY_US = {"Aggregate", "Binding", "Difference", "Draft", "Interval", "Part"
 INTRODUCTION = """# API reference
 
 What this page lists keeps working in every later release: names, arguments, defaults, flags and JSON keys. \
-Anything else may change. `help()` and `--help` have the full text. The page is generated, and a test holds it \
-to the code.
+Anything else may change. `help()` and `--help` have the full text. The page is generated, and a test holds \
+it to the code.
 
 Exit codes: 0 fine; 1 a check or threshold failed; 2 bad input or usage; 130 interrupted.
 """

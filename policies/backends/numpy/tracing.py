@@ -24,7 +24,7 @@ def tracer(graph: ir.Graph, *, limits: Limits, override: Override | None = None)
     needed = [value for value in graph.inputs if value.uses() or value.is_graph_output()]
 
     def trace(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        given = {value: feeds[value.name] for value in graph.inputs if value.name in feeds}
+        given = {value: feeds[value.name] for value in graph.inputs if value.name and value.name in feeds}
         for value in needed:
             if value not in given and value not in routine.constants:
                 raise RunError(f"input {value.name!r} was not fed")
