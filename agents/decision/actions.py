@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.contract import Action
 from policyrunner.agents.decision.choices import Choosers, argmax, logits_behind, masked
-from policyrunner.agents.decision.draft import GraphDraft, joint_order, shape, size, upstream
+from policyrunner.agents.decision.nodes import GraphDraft, joint_order, shape, size, upstream
 from policyrunner.agents.decision.status import FINITE, NAN_REMEDY, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.spaces import Space, branches, shape_of, size_of, starts

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.agents.decision.draft import GraphDraft, shape, size
+from policyrunner.agents.decision.nodes import GraphDraft, shape, size
 from policyrunner.policies.graphs import attribute, constant, dtype_of, static_shape
 from policyrunner.policies.ops import kernel
 from policyrunner.tensors import Array

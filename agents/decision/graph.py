@@ -10,7 +10,7 @@ import onnx_ir as ir
 from policyrunner.agents.contract import Contract, Input
 from policyrunner.agents.decision import memory
 from policyrunner.agents.decision.actions import Decoded, decode
-from policyrunner.agents.decision.draft import GraphDraft, shape, size, upstream
+from policyrunner.agents.decision.nodes import GraphDraft, shape, size, upstream
 from policyrunner.agents.decision.observations import Observations
 from policyrunner.agents.decision.status import Status, Watch
 from policyrunner.agents.errors import ContractError, MismatchError

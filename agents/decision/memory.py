@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from policyrunner.agents.contract import Input
 from policyrunner.agents.decision.actions import Decoded
-from policyrunner.agents.decision.draft import GraphDraft, shape, size
+from policyrunner.agents.decision.nodes import GraphDraft, shape, size
 from policyrunner.agents.decision.status import FINITE, NAN_REMEDY, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.spaces import INDEX_TYPES, Space, branches

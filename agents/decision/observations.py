@@ -5,7 +5,7 @@ import onnx_ir as ir
 from gymnasium import spaces
 
 from policyrunner.agents.contract import Input
-from policyrunner.agents.decision.draft import GraphDraft, joint_order, shape, size
+from policyrunner.agents.decision.nodes import GraphDraft, joint_order, shape, size
 from policyrunner.agents.decision.status import FINITE, Status
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.normalization import Normalization

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
-from policyrunner.agents.decision.draft import GraphDraft, size
+from policyrunner.agents.decision.nodes import GraphDraft, size
 from policyrunner.policies.graphs import constant, describe, dtype_of, reads, subgraphs
 from policyrunner.tensors import Array
 
