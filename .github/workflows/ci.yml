@@ -19,7 +19,7 @@ jobs:
       matrix:
         include:
           - {python: "3.11", constraints: .ci/lowest.txt}
-          - {python: "3.13", constraints: constraints.txt}
+          - {python: "3.14", constraints: constraints.txt}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -68,7 +68,7 @@ def members(kind):
         return not name.startswith("_") and name not in INTERNAL.get(kind.__name__, ())
 
     ours = [base for base in kind.__mro__ if base.__module__.startswith("policyrunner")]
-    fields = [name for base in reversed(ours) for name in vars(base).get("__annotations__", {})]
+    fields = [name for base in reversed(ours) for name in inspect.get_annotations(base)]
     if fields := [f"`{name}`" for name in dict.fromkeys(fields) if is_public(name)]:
         yield f"- Fields: {', '.join(fields)}"
     for name in dict.fromkeys(name for base in ours for name in vars(base) if is_public(name)):
