@@ -75,7 +75,8 @@ class Result:
         """The same rows and provenance, however long they took."""
         if not isinstance(other, Result):
             return NotImplemented
-        return self.provenance == other.provenance and self.columns() == other.columns()
+        ours, theirs = (self.provenance, self.columns()), (other.provenance, other.columns())
+        return ours == theirs or repr(ours) == repr(theirs)  # an info's NaN equals nothing, but reads alike
 
     @property
     def mean(self) -> float:

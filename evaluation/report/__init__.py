@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from policyrunner.evaluation.report import charts, methods
-from policyrunner.evaluation.report.boards import read_boards
+from policyrunner.evaluation.report.boards import read_boards, short_names
 from policyrunner.evaluation.statistics.intervals import figure
 from policyrunner.policies.files import PathLike, as_path, check_output, write_file
 from policyrunner.policies.pages import render
@@ -43,7 +43,7 @@ def write_report(sources: Sequence[PathLike], out: PathLike) -> Report:
     report = Report(file, len(rows), sum(row.episodes for row in rows))
     page = render(
         Path(__file__).with_name("report.html"),
-        sources=[path.name for path in paths],
+        sources=list(short_names(paths).values()),
         report=report,
         boards=boards,
         problems=problems,

@@ -1,5 +1,6 @@
 """Databases and result files, read into a leaderboard for each env."""
 
+import itertools
 import json
 import os
 from collections import Counter
@@ -16,6 +17,7 @@ from policyrunner.evaluation.statistics.intervals import Floats
 from policyrunner.evaluation.sweeps.standings import Winner, score, winners
 from policyrunner.evaluation.sweeps.store import Entry, Store, is_database
 from policyrunner.policies.files import read_bytes
+from policyrunner.tensors.errors import FileError
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,28 +68,57 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
         return boards[key]
 
     seen = set()
-    for path in dict.fromkeys(paths):
-        for found in _read_database(path) if is_database(path) else _read_result(path):
-            if isinstance(found, Winner):
-                if found not in (known := board_of(found.selection.entry).winners):
-                    known.append(found)
-            elif isinstance(found, Entry):
+    for path, name in short_names(paths).items():
+        for found in _read_database(path, name) if is_database(path) else _read_result(path, name):
+            if isinstance(found, Entry):
                 problems.append(found)
-            elif (identity := _identity(found.entry)) not in seen:  # two plans may ask for the same
+            elif (identity := _identity(found)) not in seen:  # two plans may ask for the same
                 seen.add(identity)
-                board_of(found.entry).rows.append(found)
+                if isinstance(found, Winner):
+                    board_of(found.selection.entry).winners.append(found)
+                else:
+                    board_of(found.entry).rows.append(found)
+    _tell_apart(list(boards.values()))
     for board in boards.values():
         board.rows.sort(key=lambda row: -row.mean)
     return list(boards.values()), problems
 
 
-def _identity(entry: Entry) -> tuple[object, ...]:
-    return entry.label, entry.env, entry.method, entry.fingerprint, entry.seeds
+def short_names(paths: Sequence[Path]) -> dict[Path, str]:
+    """Each file once, with its path from the folder that holds them all."""
+    files = {Path(os.path.abspath(path)): path for path in paths}
+    levels = zip(*(file.parent.parts for file in files), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    return {path: Path(*file.parts[shared:]).as_posix() for file, path in files.items()}
 
 
-def _read_database(path: Path) -> Iterator[Row | Entry | Winner]:
+def _identity(found: Row | Winner) -> tuple[object, ...]:
+    if isinstance(found, Winner):
+        entry, more = found.selection.entry, (found.candidates, found.selection.entry.rescore)
+    else:
+        entry, more = found.entry, None
+    return entry.label, entry.env, entry.method, entry.fingerprint, entry.seeds, more
+
+
+def _tell_apart(boards: Sequence[Board]) -> None:
+    """Where plans use one name for different things, add the plan to it, or their runs would be pooled."""
+    rows = [(board, row.entry) for board in boards for row in board.rows]
+    labels = Counter((board, entry.label) for board, entry in rows)
+    places = Counter((board, entry.method, entry.options, entry.run, entry.step) for board, entry in rows)
+    mixed = {method for (_, method, *_), count in places.items() if count > 1}
+    for board, entry in rows:
+        if labels[board, entry.label] > 1:
+            entry.model += f" [{entry.plan}]"
+        if entry.method in mixed:
+            entry.method += f" [{entry.plan}]"
+
+
+def _read_database(path: Path, name: str) -> Iterator[Row | Entry | Winner]:
     with Store(path) as store:
         entries = store.entries()
+        several = len({entry.plan for entry in entries}) > 1
+        for entry in entries:
+            entry.plan = f"{name}: {entry.plan}" if several else name
         for plan in dict.fromkeys(entry.plan for entry in entries):
             scores = [score(store, entry, entry.seeds) for entry in entries if entry.plan == plan]
             for found in scores:
@@ -104,20 +135,21 @@ def _read_database(path: Path) -> Iterator[Row | Entry | Winner]:
             yield from winners(store, scores)
 
 
-def _read_result(path: Path) -> Iterator[Row | Entry]:
+def _read_result(path: Path, name: str) -> Iterator[Row | Entry]:
     if not os.path.isfile(path):
         read_bytes(path, "database or result")  # which says why not
+    if path.suffix.lower() == ".toml":
+        raise FileError(f"{path}: this is a plan; sweep it, and give its database, by default PLAN.sqlite")
     result = Result.load(path)
     model = str(result.provenance.get("model", "unknown model"))
     entry = Entry(
-        plan="",
-        model=model,
+        plan=name,
+        model=f"{model} [{name}]",
         env=str(result.provenance.get("env", "unknown env")),
-        options=path.name,
-        method=path.stem,
+        options="stochastic" if result.provenance.get("deterministic") is False else "",
+        method=str(result.provenance.get("model_path") or name),
         seed=0,
         episodes=len(result),
-        fingerprint=str(path.absolute()),
         notes=result.notes,
         provenance=result.provenance,
     )

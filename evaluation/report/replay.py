@@ -54,8 +54,8 @@ def _agent_arguments(agent: Mapping[str, Any]) -> Iterator[str]:
 
 def _env_arguments(provenance: Mapping[str, Any]) -> Iterator[str]:
     env = provenance["env_settings"]
-    if provenance["env_ready_made"]:
-        raise LookupError("nobody knows how this env was made")
+    if provenance["env_ready_made"] or "(" in env["name"]:
+        raise LookupError("no id names a ready env, or a function with some of its arguments")
     yield from ("--env", env["name"])
     for key, value in env["kwargs"].items():
         yield from ("--env-kwarg", f"{key}={value!r}")

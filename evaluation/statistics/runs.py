@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from policyrunner.envs.errors import check_count
 from policyrunner.evaluation.statistics.intervals import Floats, Interval, as_sample, check_share, t_quantile
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
@@ -154,8 +155,8 @@ def _bootstrap(
     from scipy.stats import bootstrap
 
     check_share("confidence", confidence)
-    if resamples < 2 or seed < 0:
-        raise UsageError(f"resamples={resamples}, seed={seed}: give at least 2, and a seed of 0 or more")
+    check_count("resamples", resamples, least=2)
+    check_count("seed", seed, least=0)
     estimates = np.atleast_1d(statistic(tasks)).tolist()
     sizes = [runs.size for runs in tasks]
     if min(sizes) < 2:

@@ -3,10 +3,8 @@
 In the order in which `sweep` calls them:
 
 - `plan` reads the TOML file, and `patterns` the paths in it.
-- `crossing` checks the plan and makes its `trials`.
+- `crossing` checks the plan and makes its `trials`, each a model in one of the `arenas`.
 - `vetting` fingerprints each checkpoint and sees that it fits.
-- `playing` fills the `store`, in this process, on workers or on a Ray `cluster`.
+- `playing` fills the `store`, in this process, on workers or on Ray.
 - `standings` ranks what is stored.
-
-Nothing is imported here, so that a Ray worker can pass a task on without loading onnx.
 """

@@ -10,10 +10,11 @@ from pathlib import Path
 from policyrunner.agents.contract_settings import read_overrides
 from policyrunner.agents.normalization_files import read_normalization
 from policyrunner.evaluation.sweeps import patterns
+from policyrunner.evaluation.sweeps.arenas import Arena
 from policyrunner.evaluation.sweeps.patterns import Match
 from policyrunner.evaluation.sweeps.plan import Models, Plan, PlanError
 from policyrunner.evaluation.sweeps.store import Entry
-from policyrunner.evaluation.sweeps.trials import Arena, Trial
+from policyrunner.evaluation.sweeps.trials import Trial
 from policyrunner.policies.backends.registry import choose
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError, did_you_mean, warn
 
@@ -32,10 +33,17 @@ def cross(plan: Plan, file: Path, name: str) -> list[Trial]:
     trials = [
         trial for i, models in enumerate(plan.models) for trial in crossing.trials(models, f"models[{i}]")
     ]
+    trials = list({_recipe(trial): trial for trial in trials}.values())  # patterns may overlap
     crossing.tell_apart([trial.entry for trial in trials])
     if crossing.problems:
         raise PlanError(file, crossing.problems)
     return trials
+
+
+def _recipe(trial: Trial) -> tuple[object, ...]:
+    entry = trial.entry
+    labels = entry.model, entry.env, entry.options, entry.method, entry.run, entry.step
+    return *labels, trial.normalize, repr(trial.contract)
 
 
 class _Crossing:
@@ -75,24 +83,25 @@ class _Crossing:
         if not pairs:
             self.problems.append(f"{place}: none of the files names one of the envs {', '.join(self.labels)}")
         elif left_out := len(matches) - len({match.name for match, _ in pairs}):
-            message = f"{place}: left out {left_out:,} of the files, whose `envs` are not in the plan"
-            warn(message)
-        backends, modes = (
-            dict.fromkeys(self.plan.options.backend),
-            dict.fromkeys(self.plan.options.deterministic),
-        )
+            warn(f"{place}: left out {left_out:,} of the files, whose `envs` are not in the plan")
+        options = self.plan.options
+        backends, modes = dict.fromkeys(options.backend), dict.fromkeys(options.deterministic)
         for (match, label), backend, deterministic in itertools.product(pairs, backends, modes):
             if label in self.arenas:
                 yield self._trial(models, match, self.arenas[label], backend, deterministic)
 
     def tell_apart(self, entries: list[Entry]) -> None:
         """Refuse entries that no report could tell apart. A file in several methods takes their names."""
-        places: dict[tuple[object, ...], Entry] = {}
+        files, places = set[object](), dict[object, str]()
         for entry in entries:
-            other = places.setdefault((entry.method, entry.run, entry.step, entry.env, entry.options), entry)
-            if other is not entry:
+            group = entry.method, entry.env, entry.options
+            if (group, entry.model) in files:
+                self.problems.append(f"models: {entry.model} is listed twice; give each its own `method`")
+                return
+            files.add((group, entry.model))
+            if (other := places.setdefault((group, entry.run, entry.step), entry.model)) != entry.model:
                 self.problems.append(
-                    f"models: {other.model} and {entry.model} are the same method, run and step; "
+                    f"models: {other} and {entry.model} are the same method, run and step; "
                     "read {run} or {step} from the path, or give each its own `method`"
                 )
                 return
@@ -127,11 +136,8 @@ class _Crossing:
 
     def _trial(self, models: Models, match: Match, arena: Arena, backend: str, deterministic: bool) -> Trial:
         def beside(path: str | None) -> Path | None:
-            return (
-                patterns.locate(patterns.fill(patterns.portable(path), match.fields), self.folder)
-                if path
-                else None
-            )
+            filled = patterns.fill(patterns.portable(path or ""), match.fields)
+            return patterns.locate(filled, self.folder) if path else None
 
         episodes = arena.env.episodes or self.plan.episodes
         unusual = [*([backend] if backend != "auto" else []), *([] if deterministic else ["stochastic"])]

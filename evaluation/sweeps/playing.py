@@ -1,39 +1,17 @@
 """Playing what the database lacks, and storing each episode as it comes."""
 
 import contextlib
-import math
 import warnings
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from policyrunner.envs.episodes import Episode
 from policyrunner.evaluation.progress import progress_bar
 from policyrunner.evaluation.sweeps.store import Store
 from policyrunner.evaluation.sweeps.trials import Order, Trial
-from policyrunner.evaluation.workers.pool import Outcome, Task
+from policyrunner.evaluation.workers.crew import Crew
+from policyrunner.evaluation.workers.tasks import Task, task_size
 from policyrunner.tensors.errors import FileError, PolicyRunnerError, PolicyRunnerWarning, warn
-
-_LARGEST_TASK = 512  # bounds the driver's memory, and what a lost Ray node has to play again
-_SMALLEST_TASK = 4  # under this, too few lanes share each decision
-
-
-@dataclass(frozen=True)
-class Crew:
-    """Who plays: a function with the contract of `pool.run_tasks`, and about how many it keeps busy."""
-
-    run: Callable[[Iterable[Task]], Generator[Outcome, None, None]]
-    size: int
-
-
-def run_here(tasks: Iterable[Task]) -> Generator[Outcome, None, None]:
-    """Play tasks in this process."""
-    for task in tasks:
-        try:
-            for episode in task.job.play(task.seeds):
-                yield task, episode
-        except PolicyRunnerError as error:
-            yield task, error
 
 
 def play_missing(store: Store, crew: Crew, wanted: Sequence[tuple[Trial, range]], progress: bool) -> int:
@@ -77,13 +55,13 @@ class _Backlog:
         self.left = sum(self.lacking.values())
 
     def tasks(self, workers: int) -> Iterator[Task]:
-        """Large tasks at first, to fill the lanes; then smaller ones, so that all workers end together."""
+        """The missing episodes, in shares for that many workers."""
+        total = self.left
         for (fingerprint, seeds), lacking in self.lacking.items():
             after = self.left - lacking
             order = self._read(fingerprint) if lacking else None
             while order and seeds and fingerprint not in self.stopped:
-                size = _LARGEST_TASK if workers == 1 else math.ceil(self.left / (2 * workers))
-                size = min(max(size, _SMALLEST_TASK), _LARGEST_TASK)
+                size = task_size(self.left, total, workers)
                 # Asked only now, since another sweep may be filling the same database.
                 missing, seeds = self.store.missing(fingerprint, seeds[:size]), seeds[size:]
                 self.left -= len(missing)
@@ -112,9 +90,8 @@ class _Backlog:
     def _read(self, fingerprint: str) -> Order | None:
         trial = self.trials[fingerprint][0]
         try:
-            with warnings.catch_warnings(
-                action="ignore", category=PolicyRunnerWarning
-            ):  # the check told them
+            # The check has told the warnings.
+            with warnings.catch_warnings(action="ignore", category=PolicyRunnerWarning):
                 order = trial.read()
             if order.fingerprint != fingerprint:
                 raise FileError(f"{trial.entry.model}: its files changed during the sweep; run it again")

@@ -12,7 +12,7 @@ from policyrunner.evaluation.statistics.intervals import figure
 from policyrunner.evaluation.sweeps.store import Entry, Store
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
-_LINES_PER_ENV = 10
+_MOST_LINES = 10  # of a leaderboard, and of failures
 
 
 @dataclass(frozen=True)
@@ -146,17 +146,22 @@ class Standings:
         by_env = {winner.selection.entry.env: winner for winner in self.winners}
         for env, field in ranked(self.scores).items():
             lines += [env, *_table(field), *(_verdict(by_env[env]) if env in by_env else []), ""]
-        lines += [f"failed: {entry.label} in {entry.env}: {entry.failure}" for entry in self.failures]
+        failed = [f"failed: {entry.label} in {entry.env}: {entry.failure}" for entry in self.failures]
+        lines += [*failed[:_MOST_LINES], *_rest(len(failed))]
         return "\n".join([*lines, f"played {self.played:,} new episodes; all are in {self.database}"])
 
 
 def _table(field: list[Score]) -> Iterator[str]:
-    shown = field[:_LINES_PER_ENV]
+    shown = field[:_MOST_LINES]
     width = max(len(found.entry.label) for found in shown)
     for rank, found in enumerate(shown, 1):
         yield f"{rank:>4}  {found.entry.label:<{width}}  {found}"
-    if hidden := len(field) - len(shown):
-        yield f"      and {hidden:,} more, which --json and `policyrunner report` list"
+    yield from _rest(len(field))
+
+
+def _rest(count: int) -> Iterator[str]:
+    if count > _MOST_LINES:
+        yield f"      and {count - _MOST_LINES:,} more, which --json and `policyrunner report` list"
 
 
 def _verdict(winner: Winner) -> Iterator[str]:

@@ -1,22 +1,18 @@
 """A sweep from start to end."""
 
-import contextlib
-import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from policyrunner.envs.errors import check_count
-from policyrunner.evaluation.sweeps import cluster, patterns
+from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.crossing import cross
 from policyrunner.evaluation.sweeps.plan import Plan, read_plan
-from policyrunner.evaluation.sweeps.playing import Crew, play_missing, run_here
+from policyrunner.evaluation.sweeps.playing import play_missing
 from policyrunner.evaluation.sweeps.standings import Standings, score, winners
 from policyrunner.evaluation.sweeps.store import Entry, Store
 from policyrunner.evaluation.sweeps.vetting import vet
-from policyrunner.evaluation.workers import pool
+from policyrunner.evaluation.workers.crew import assembled, check_crew
+from policyrunner.evaluation.workers.pool import cores
 from policyrunner.policies.files import PathLike, as_path, check_output
-from policyrunner.tensors.errors import UsageError
 
 
 def sweep(
@@ -40,13 +36,13 @@ def sweep(
         ray: The address of a running Ray cluster to play on instead, or "auto".
         progress: Show a bar, if standard error is a terminal.
     """
-    _check_crew(workers, ray)
     file = as_path(plan)
     stated = read_plan(file)
+    check_crew(workers, stated.timeout, ray)
     path = check_output(database or _database_of(stated, file), [file])
     trials = cross(stated, file, name := _name_of(file, path))
     check_output(path, {trial.model for trial in trials})
-    with _crew(workers, ray, stated.timeout) as crew, Store(path, create=True) as store:
+    with assembled(workers or cores(), stated.timeout, ray) as crew, Store(path, create=True) as store:
         vet(trials, earlier := store.entries())
         store.replace_entries({name, *_former_names(file, path, earlier)}, (trial.entry for trial in trials))
         played = play_missing(store, crew, [(trial, trial.entry.seeds) for trial in trials], progress)
@@ -55,27 +51,6 @@ def sweep(
         again = [(trial, trial.entry.fresh_seeds) for trial in trials if id(trial.entry) in best]
         played += play_missing(store, crew, again, progress)
         return Standings(path, scores, winners(store, scores), played)
-
-
-def _check_crew(workers: int | None, ray: str | None) -> None:
-    if workers is not None:
-        check_count("workers", workers)
-    if ray is not None:
-        cluster.resolve(ray)
-        if workers not in (None, 1):
-            raise UsageError("on Ray, the cluster's CPUs are the workers; give either workers or ray")
-
-
-@contextlib.contextmanager
-def _crew(workers: int | None, ray: str | None, timeout: float | None) -> Iterator[Crew]:
-    size = workers or pool.cores()
-    if ray is not None:
-        with cluster.connected(ray) as cpus:
-            yield Crew(functools.partial(cluster.run_tasks, timeout=timeout), cpus)
-    elif size > 1 or timeout:
-        yield Crew(functools.partial(pool.run_tasks, workers=size, timeout=timeout), size)
-    else:
-        yield Crew(run_here, 1)
 
 
 def _database_of(plan: Plan, file: Path) -> Path:

@@ -1,33 +1,16 @@
 """What to play: everything about an evaluation but its seeds."""
 
-import contextlib
-import functools
-import importlib.metadata
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from policyrunner import __version__
 from policyrunner.envs.loop import check_stepping
 from policyrunner.envs.players import Policies, describe, player_for
 from policyrunner.envs.rollout import Episode, Step, play
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.team import Player
+from policyrunner.evaluation.workers.versions import versions
 from policyrunner.tensors.errors import UsageError
-
-# Those whose release can change a return.
-_PACKAGES = (
-    "numpy",
-    "onnxruntime",
-    "llvmlite",
-    "gymnasium",
-    "mujoco",
-    "box2d",
-    "ale-py",
-    "envpool",
-    "pettingzoo",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,30 +73,21 @@ class Job:
 
     def provenance(self) -> dict[str, Any]:
         """All that decides the returns, as plain data. Lanes and workers do not."""
+        settings = self.source.describe()
+        named = [text.partition(":")[0] for text in (self.source.name, *settings["wrappers"]) if ":" in text]
         return {
             **describe(self.agent),
             "env": self.source.name,
-            "env_settings": self.source.describe(),
+            "env_settings": settings,
             "env_ready_made": not self.source.owned,  # then its settings may not say all
             "max_steps": self.max_steps,
             "reuse_envs": self.reuse_envs,
-            "versions": versions(),
+            "versions": versions(named),
         }
 
     def notes(self) -> list[str]:
         """Why the episodes might not repeat."""
         reused = "envs were reused: if they remember earlier episodes, returns depend on lanes and workers"
+        if self.source.reuses_envs and not self.source.notes:
+            return [f"{reused}; with an id, or a function that makes one env, each episode gets a new one"]
         return [*self.source.notes, *([reused] if self.reuse_envs else [])]
-
-
-def versions() -> dict[str, str]:
-    """The installed releases of the packages that can change a return."""
-    found = {"policyrunner": __version__, "python": platform.python_version()}
-    return found | {package: release for package in _PACKAGES if (release := _release(package))}
-
-
-@functools.cache  # reading a package's metadata takes as long as several short episodes
-def _release(package: str) -> str | None:
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(package)
-    return None

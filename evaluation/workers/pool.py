@@ -5,38 +5,15 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import wait
-from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import cloudpickle
 
 from policyrunner.evaluation.workers.process import Process, WorkerError
+from policyrunner.evaluation.workers.tasks import Outcome, Playable, Task
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError, warn
-
-if TYPE_CHECKING:
-    from policyrunner.envs.rollout import Episode
-
-_LARGEST_TASK = 1024  # bounds what a slow worker can hold up
-_SMALLEST_TASK = 4  # under this, too few lanes share each decision
-
-
-class Playable(Protocol):
-    """What a worker can play: a `Job`, or something that makes one where it lands."""
-
-    def play(self, seeds: Sequence[int]) -> "Iterator[Episode]": ...
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """Some episodes of a job, for one worker."""
-
-    job: Playable
-    seeds: Sequence[int]
-
-
-Outcome: TypeAlias = "tuple[Task, Episode | PolicyRunnerError]"
 
 
 def cores() -> int:
@@ -44,40 +21,6 @@ def cores() -> int:
     if os.name != "posix":
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def split(seeds: Sequence[int], workers: int) -> Iterator[Sequence[int]]:
-    """Cut seeds into tasks: large at first to fill the lanes, then smaller so that all workers end together.
-
-    >>> [len(part) for part in split(range(100), 2)]
-    [25, 19, 14, 11, 8, 6, 5, 4, 4, 4]
-    """
-    start, smallest = 0, max(1, min(_SMALLEST_TASK, len(seeds) // (4 * workers)))
-    while start < len(seeds):
-        size = min(max(math.ceil((len(seeds) - start) / (2 * workers)), smallest), _LARGEST_TASK)
-        yield seeds[start : start + size]
-        start += size
-
-
-def run_tasks(
-    tasks: Iterable[Task], workers: int, timeout: float | None = None
-) -> Generator[Outcome, None, None]:
-    """Yield each episode as it finishes, once, with its task.
-
-    A task that cannot go on yields one error in place of its remaining episodes, and the other tasks
-    continue. `tasks` is read only as workers fall idle. What a dead worker dropped is played again; an
-    episode that kills its worker twice, or that takes more than `timeout` seconds when played alone, is a
-    `WorkerError` with its seed.
-
-    Closing the generator ends all workers, so use it under `contextlib.closing`.
-    """
-    if os.name != "posix":
-        raise UsageError("workers and timeouts need Linux or macOS; here, use one worker and no timeout")
-    pool = _Pool(iter(tasks), workers, timeout or math.inf)
-    try:
-        yield from pool.run()
-    finally:
-        pool.close()
 
 
 @dataclass(eq=False)
@@ -91,39 +34,61 @@ class _Work:
     deadline: float = math.inf
 
 
-class _Pool:
-    def __init__(self, tasks: Iterator[Task], size: int, timeout: float) -> None:
-        self.tasks, self.size, self.timeout = tasks, size, timeout
+class Pool:
+    """Up to `size` workers, which start as tasks need them and last until `close`."""
+
+    def __init__(self, size: int) -> None:
+        if os.name != "posix":
+            raise UsageError("workers and timeouts need Linux or macOS; here, use one worker and no timeout")
+        self.size, self.timeout = size, math.inf
         self.workers: dict[Process, _Work | None] = {}
         self.waiting: deque[_Work] = deque()
         self.last: tuple[Playable, bytes] | None = None  # consecutive tasks mostly share their job
         self.warned: set[str] = set()
 
-    def run(self) -> Iterator[Outcome]:
-        while True:
-            yield from self._draw()
-            self._assign()
-            if not (busy := {worker: work for worker, work in self.workers.items() if work}):
-                return
-            patience = min(work.deadline for work in busy.values()) - time.monotonic()
-            ready = wait([worker.connection for worker in busy], min(patience, 60))
-            now = time.monotonic()  # read once: the time that our caller takes is no worker's fault
-            for worker, work in busy.items():
-                if self.workers.get(worker) is not work:
-                    continue
-                if worker.connection in ready:
-                    yield from self._receive(worker, work)
-                elif now >= work.deadline:
-                    yield from self._lose(worker, work, hung=True)
+    def run(self, tasks: Iterable[Task], timeout: float | None = None) -> Generator[Outcome, None, None]:
+        """Yield each episode as it finishes, once, with its task.
+
+        A task that cannot go on yields one error in place of its remaining episodes, and the other tasks
+        continue. `tasks` is read only as workers fall idle. What a dead worker dropped is played again; an
+        episode that kills its worker twice, or that takes more than `timeout` seconds when played alone, is
+        a `WorkerError` with its seed. Leaving early closes the pool.
+        """
+        tasks, self.timeout, self.warned = iter(tasks), timeout or math.inf, set()
+        try:
+            while True:
+                yield from self._draw(tasks)
+                self._assign()
+                if not any(self.workers.values()):
+                    return
+                yield from self._listen()
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
+        """End all workers, and drop what they had left to play."""
+        self.waiting.clear()
         while self.workers:
             self.workers.popitem()[0].kill()
 
-    def _draw(self) -> Iterator[Outcome]:
+    def _listen(self) -> Iterator[Outcome]:
+        busy = {worker: work for worker, work in self.workers.items() if work}
+        patience = min(work.deadline for work in busy.values()) - time.monotonic()
+        ready = wait([worker.connection for worker in busy], min(patience, 60))
+        now = time.monotonic()  # read once: the time that our caller takes is no worker's fault
+        for worker, work in busy.items():
+            if self.workers.get(worker) is not work:
+                continue
+            if worker.connection in ready:
+                yield from self._receive(worker, work)
+            elif now >= work.deadline:
+                yield from self._lose(worker, work, hung=True)
+
+    def _draw(self, tasks: Iterator[Task]) -> Iterator[Outcome]:
         """Take new tasks until there is work for every worker."""
         free = self.size - sum(work is not None for work in self.workers.values())
-        while len(self.waiting) < free and (task := next(self.tasks, None)):
+        while len(self.waiting) < free and (task := next(tasks, None)):
             try:
                 if self.last is None or self.last[0] is not task.job:
                     self.last = task.job, cloudpickle.dumps(task.job)

@@ -162,8 +162,9 @@ class _Server:
         try:
             if self.job is None:
                 self._load()
+            episodes = self.job.play(seeds)
             self.connection.send(("started", None))
-            for episode in self.job.play(seeds):
+            for episode in episodes:
                 self.connection.send(("episode", episode))
         except PolicyRunnerError as error:
             return error

@@ -2,18 +2,18 @@
 
 import contextlib
 import math
-import numbers
 import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 
 from policyrunner.envs.episodes import Episode
-from policyrunner.envs.errors import check_count
 from policyrunner.evaluation.progress import progress_bar
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.result_rows import Rows
+from policyrunner.evaluation.workers.crew import assembled, check_crew
 from policyrunner.evaluation.workers.job import Job
-from policyrunner.evaluation.workers.pool import Task, cores, run_tasks, split
+from policyrunner.evaluation.workers.pool import cores
+from policyrunner.evaluation.workers.tasks import Task, split
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError
 
 _PROBE_SECONDS = 0.2  # of playing, to learn how long the rest will take
@@ -33,8 +33,7 @@ class Interrupted(KeyboardInterrupt):
 class Runner:
     """Where episodes are played. No field changes a return.
 
-    With `workers=None`, as many are used as the first episodes show to be worth their start-up. A `timeout`
-    needs a process that can be killed, so it starts a worker even when `workers` is 1.
+    With `workers=None`, as many are used as the first episodes show to be worth their start-up.
     """
 
     workers: int | None = 1
@@ -43,12 +42,7 @@ class Runner:
     ray: str | None = None  # the address of a cluster to play on instead
 
     def __post_init__(self) -> None:
-        if self.workers is not None:
-            check_count("workers", self.workers)
-        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout > 0):
-            raise UsageError(f"timeout is {self.timeout!r}; expected a number of seconds above 0")
-        if self.ray is not None and self.workers not in (None, 1):
-            raise UsageError("on Ray, the cluster's CPUs are the workers; give either workers or ray")
+        check_crew(self.workers, self.timeout, self.ray)
 
     def run(self, job: Job, seeds: Sequence[int]) -> Result:
         """Play an episode for each seed. Ctrl-C raises `Interrupted`, with those that had finished."""
@@ -92,16 +86,11 @@ class Runner:
                 f"{job.source.name}: workers, Ray and timeouts need envs that other processes can make; "
                 "give an id, or a function that makes one env"
             )
-        with contextlib.ExitStack() as stack:
-            if self.ray is None:
-                tasks = (Task(job, part) for part in split(seeds, workers))
-                outcomes = run_tasks(tasks, workers, self.timeout)
-            else:
-                from policyrunner.evaluation.sweeps import cluster
-
-                cpus = stack.enter_context(cluster.connected(self.ray))
-                outcomes = cluster.run_tasks((Task(job, part) for part in split(seeds, cpus)), self.timeout)
-            for _, outcome in stack.enter_context(contextlib.closing(outcomes)):
+        with (
+            assembled(workers, self.timeout, self.ray) as crew,
+            contextlib.closing(crew.run(Task(job, part) for part in split(seeds, crew.size))) as outcomes,
+        ):
+            for _, outcome in outcomes:
                 if isinstance(outcome, PolicyRunnerError):
                     raise outcome
                 yield outcome

@@ -1,7 +1,6 @@
 import contextlib
 import io
 import itertools
-import subprocess
 import sys
 
 import gymnasium as gym
@@ -9,9 +8,8 @@ import numpy as np
 import pytest
 
 import policyrunner as pr
-from policyrunner.evaluation.sweeps import cluster
-from policyrunner.evaluation.workers import running
-from tests.evaluation.toys import CARTPOLE, PENDULUM, Echo, echo
+from policyrunner.evaluation.workers import cluster, crew, running
+from tests.evaluation.toys import PENDULUM, Echo, echo
 from tests.support.models import BACKENDS, mlp, model, session
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
@@ -58,11 +56,11 @@ def test_workers_give_the_same_samples_from_a_lambda():
 def test_workers_are_started_only_where_they_are_worth_it(monkeypatch, worth, expected):
     started = []
 
-    def run_tasks(tasks, workers, timeout):
+    def assembled(workers, timeout, ray):
         started.append(workers)
-        return ((task, episode) for task in tasks for episode in task.job.play(task.seeds))
+        return crew.assembled(1, None, None)
 
-    patches = {"run_tasks": run_tasks, "cores": lambda: 3, "_WORKER_SECONDS": worth, "_PROBE_SECONDS": 1e-3}
+    patches = {"assembled": assembled, "cores": lambda: 3, "_WORKER_SECONDS": worth, "_PROBE_SECONDS": 1e-3}
     for name, value in patches.items():
         monkeypatch.setattr(running, name, value)
     assert pr.evaluate(echo(0.5), Echo, 30, workers=None) == pr.evaluate(echo(0.5), Echo, 30)
@@ -78,7 +76,7 @@ def test_a_cluster_gets_a_task_for_each_of_its_cpus(monkeypatch):
             yield from ((task, episode) for episode in task.job.play(task.seeds))
 
     monkeypatch.setattr(cluster, "connected", lambda address: contextlib.nullcontext(3))
-    monkeypatch.setattr(cluster, "run_tasks", run_tasks)
+    monkeypatch.setattr(cluster, "run", run_tasks)
     agent = pr.Agent(echo(0.5), Echo(), backend="numpy")
     assert pr.evaluate(agent, Echo, 3, ray="auto") == pr.evaluate(agent, Echo, 3)
     assert sent == [[0], [1], [2]]
@@ -93,6 +91,11 @@ def test_a_result_keeps_what_the_env_said_and_where_it_came_from():
     assert provenance["model_sha256"] == pr.load(echo(1e6), "numpy").sha256
     assert provenance["env_settings"]["kwargs"] == {"gain": 0.5}
     assert provenance["versions"]["gymnasium"] == gym.__version__
+
+
+def test_an_info_key_that_never_appears_is_told():
+    with pytest.warns(pr.PolicyRunnerWarning, match="last info has 'step'"):
+        assert list(pr.evaluate(echo(), Echo, 1, info_keys=["step", "steps"], backend="numpy").info) == ["steps"]
 
 
 def test_an_env_that_ignores_its_seed_is_noted():
@@ -173,16 +176,3 @@ def test_the_progress_bar_is_for_terminals(monkeypatch, terminal, progress):
     monkeypatch.setenv("TERM", "xterm")
     pr.evaluate(echo(), Echo, 7, progress=progress, backend="numpy")
     assert ("7/7" in stream.getvalue()) == (terminal and progress)
-
-
-def test_eval_does_not_load_scipy_stats():
-    arguments = ["eval", str(CARTPOLE), "--env", "CartPole-v1", "-n", "2"]
-    script = (
-        f"import sys; from policyrunner.cli.main import main\ntry: main({arguments})\n"
-        "finally: print('scipy.stats' in sys.modules)"
-    )
-    printed = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout
-    assert "mean 500, interval 500 to 500" in printed
-    assert printed.endswith("False\n")

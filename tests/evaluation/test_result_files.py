@@ -42,6 +42,13 @@ def test_any_info_value_loads_back(tmp_path, suffix, key, value, total):
 
 
 @both_formats
+def test_a_result_with_nan_in_its_info_equals_its_saved_copy(tmp_path, suffix):
+    result = Result.from_episodes([Episode(0, 1.0, 1, "capped", info={"gap": float("nan")})])
+    result.save(file := tmp_path / f"r{suffix}")
+    assert Result.load(file) == result != of_returns(1.0)
+
+
+@both_formats
 def test_version_1_still_loads(suffix):
     assert whole(Result.load(SAMPLES / f"result-v1{suffix}")) == whole(sample())
 

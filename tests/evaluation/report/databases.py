@@ -18,8 +18,8 @@ def database(path, *rows):
                 "seed": 0,
                 "episodes": len(returns),
             }
-            entries.append(Entry(**usual | fields, fingerprint=str(index)))
+            entries.append(Entry(**usual | fields, fingerprint=f"{path} {index}"))
             for seed, value in enumerate(returns):
-                store.add(str(index), Episode(seed, value, 10, "terminated", value > 0))
+                store.add(entries[-1].fingerprint, Episode(seed, value, 10, "terminated", value > 0))
         store.replace_entries([], entries)
     return path

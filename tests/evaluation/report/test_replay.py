@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import subprocess
@@ -67,6 +68,7 @@ def test_what_lived_only_in_memory_gets_no_command(tmp_path):
         (model.read_bytes(), toy.ID, {}),
         (model, lambda: toy.Toy(), {}),
         (model, toy.Toy(gain=2), {}),
+        (model, functools.partial(toy.Toy, 2), {}),
         (model, toy.ID, {"wrappers": [lambda env: gym.Wrapper(env)]}),
         (model, toy.ID, {"normalize": ([0.0], [1.0])}),
     ]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -109,6 +110,29 @@ def test_the_command_joins_results_and_databases_but_not_envs_with_other_setting
     assert "not finite" in problem.failure
 
 
+def test_plans_that_use_the_same_names_are_not_pooled(tmp_path):
+    def runs(folder, *scores):
+        (tmp_path / folder).mkdir()
+        rows = [([score], {"method": "ppo", "run": str(run)}) for run, score in enumerate(scores)]
+        return database(tmp_path / folder / "db", *rows)
+
+    (board,), _ = read_boards([runs("new", 10, 30), runs("old", 1, 3)])
+    found = [(method.name, method.runs, method.score.estimate) for method in methods.over_runs(board)]
+    assert found == [("ppo [new/db]", 2, 20), ("ppo [old/db]", 2, 2)]
+    assert [row.entry.label for row in board.rows[1:3]] == ["model 0 [new/db]", "model 1 [old/db]"]
+
+
+def test_result_files_are_told_apart_by_their_folders_and_joined_by_their_models(tmp_path):
+    for name, env in itertools.product("ab", "xy"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        provenance = {"model": "m.onnx", "model_path": f"/{name}/m.onnx", "env": env}
+        result = Result.from_episodes([Episode(0, ord(name), 1, "capped")], provenance)
+        result.save(tmp_path / name / f"{env}.json")
+    boards, _ = read_boards(sorted(tmp_path.glob("*/*.json")))
+    assert [row.entry.label for row in boards[0].rows] == ["m.onnx [b/x.json]", "m.onnx [a/x.json]"]
+    assert [method.name for method in methods.overall(boards).methods] == ["/b/m.onnx", "/a/m.onnx"]
+
+
 def test_bad_sources_and_outputs_are_refused(tmp_path):
     source, out = database(tmp_path / "db", ([1], {})), tmp_path / "out.html"
     (tmp_path / "plan.toml").write_text("episodes = 3")
@@ -116,7 +140,7 @@ def test_bad_sources_and_outputs_are_refused(tmp_path):
     for arguments, message in [
         ([source, "-o", source], "one of the inputs"),
         ([tmp_path / "lost.sqlite", "-o", out], "no such database or result file"),
-        ([tmp_path / "plan.toml", "-o", out], "this is no result"),
+        ([tmp_path / "plan.toml", "-o", out], "this is a plan"),
         ([tmp_path / "blob", "-o", out], "blob"),
     ]:
         done = cli.run("report", *arguments)

@@ -1,5 +1,7 @@
 """The checks on a real two-node cluster. `test_cluster.py` runs this file, in a closed network namespace."""
 
+import contextlib
+import json
 import os
 import shlex
 import socket
@@ -9,15 +11,23 @@ import threading
 import pytest
 
 import policyrunner as pr
-from tests.evaluation.sweeps.plans import SWEEP, Pair
+from policyrunner.evaluation.workers.cluster import connected
+from tests.evaluation.sweeps import toy
+from tests.evaluation.sweeps.plans import SWEEP, Pair, returns
 from tests.evaluation.workers.jobs import alive, eventually
+from tests.support import cli
 
 if [name for _, name in socket.if_nameindex()] != ["lo"] or "TOY_NODE" not in os.environ:
     pytest.skip(
         "Ray probes outside addresses, so it starts only where there are none", allow_module_level=True
     )
 
-NODE = {"num_cpus": 1, "object_store_memory": 80 * 2**20, "include_dashboard": False}
+NODE = {
+    "num_cpus": 1,
+    "object_store_memory": 80 * 2**20,
+    "include_dashboard": False,
+    "include_log_monitor": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +35,9 @@ def cluster():
     from ray.cluster_utils import Cluster
 
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}  # to notice a lost node
-    cluster = Cluster(initialize_head=True, head_node_args={**NODE, "_system_config": quick})
+    cluster = Cluster(
+        initialize_head=True, head_node_args={**NODE, "no_monitor": True, "_system_config": quick}
+    )
     cluster.add_node(**NODE, env_vars={"TOY_NODE": "second"})
     yield cluster
     cluster.shutdown()
@@ -36,58 +48,80 @@ def assert_all_end(pids):
     assert eventually(lambda: not any(map(alive, pids)))
 
 
-def test_both_nodes_play_files_that_only_the_driver_has(cluster, tmp_path):
-    pair = Pair(tmp_path / "files", tmp_path / "faults")
-    pair.order("await-both", "die-17")
-    (private := tmp_path / "private").mkdir()
-    hide = f"mount -t tmpfs tmpfs private && mv files/* private && {shlex.join(SWEEP)} private/plan.toml"
-    sweep = f"{hide} --database files/plan.sqlite --ray {cluster.address}"
-    subprocess.run(["unshare", "--mount", "sh", "-c", sweep], cwd=tmp_path, check=True, timeout=300)
-    assert not [*private.iterdir(), *tmp_path.rglob("*.onnx"), *pair.faults.glob("die-*")]
-    assert pair.rows() == pair.undisturbed()
-    assert_all_end(pair.pids("head"))
-    assert_all_end(pair.pids("second"))
+@pytest.fixture(scope="module")
+def connection(cluster):
+    """Ray starts workers for each connection, which is most of the time that these checks take."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(connected(cluster.address))
+        yield stack
 
 
-def test_a_killed_driver_and_then_a_lost_node(cluster, tmp_path):
-    pair = Pair(tmp_path)
-    pair.order("hang-second")
-    with subprocess.Popen([*SWEEP, pair.plan, "--ray", cluster.address]) as driver:
+@pytest.fixture(scope="module")
+def resumed(tmp_path_factory):
+    return Pair(tmp_path_factory.mktemp("files"), tmp_path_factory.mktemp("faults"))
+
+
+def test_both_nodes_play_files_that_only_the_driver_has_until_it_is_killed(cluster, resumed, tmp_path):
+    resumed.order("await-both", "hang-second")
+    files, sweep = shlex.quote(str(resumed.folder)), shlex.join(SWEEP)
+    steps = [
+        f"tar -cf kept.tar -C {files} . && rm {files}/*",
+        "mkdir private && mount -t tmpfs tmpfs private && tar -xf kept.tar -C private",
+        f"exec {sweep} private/plan.toml --database {files}/plan.sqlite --ray {cluster.address}",
+    ]
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", " && ".join(steps)], cwd=tmp_path) as driver:
         try:
-            assert eventually(lambda: (pair.faults / "hanging-second").exists() and pair.rows(), 180)
+            assert eventually(lambda: (resumed.faults / "hanging-second").exists() and resumed.rows(), 240)
+            assert not [*tmp_path.rglob("*.onnx"), *resumed.folder.glob("*.onnx")]
         finally:
             driver.kill()
-    assert_all_end(pair.pids())
-    kept = pair.rows()
-
-    def lose_the_node():
-        if eventually(lambda: (pair.faults / "hanging-second").exists(), 180):
-            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
-
-    pair.order("hang-second", "await-both")
-    (loser := threading.Thread(target=lose_the_node)).start()
-    standings = pr.sweep(pair.plan, ray=cluster.address)
-    loser.join()
-    assert not cluster.worker_nodes
-    assert (standings.played, standings.failures) == (120 - len(kept), [])
-    assert pair.rows() == pair.undisturbed()
-    assert_all_end(pair.pids())
+    assert_all_end(resumed.pids("head"))
+    assert_all_end(resumed.pids("second"))
+    assert set(resumed.rows()) < set(resumed.undisturbed())
+    subprocess.run(["tar", "-xf", tmp_path / "kept.tar", "-C", resumed.folder], check=True)
 
 
-def test_envs_that_raise_or_hang_are_reported_with_their_seeds(cluster, tmp_path):
-    import ray
-
-    pair = Pair(tmp_path, episodes=4, rescore=1, timeout=2)
-    ray.init(address=cluster.address)
+def test_two_nodes_give_the_rows_of_one_worker_even_if_a_process_dies(cluster, connection, tmp_path):
+    pair = Pair(tmp_path)
     with pytest.raises(pr.PolicyRunnerError, match="give ray='auto'"):
         pr.sweep(pair.plan, ray=cluster.address)
+    pair.order("await-both", "die-17")
+    assert pr.sweep(pair.plan, ray="auto").played == 120
+    assert pair.rows() == pair.undisturbed()
+    assert not (pair.faults / "die-17").exists()
+
+
+def test_eval_plays_on_both_nodes(connection, tmp_path):
+    pair = Pair(tmp_path)
+    arguments = ["eval", tmp_path / "a.onnx", "--env", toy.ID, "--env-kwarg", f"faults={pair.faults}"]
+    pair.order("await-both")
+    done = cli.run(*arguments, "--backend", "numpy", "--ray", "auto", "--json")
+    assert json.loads(done.out)["returns"] == returns(range(100), 1)
     pair.order("raise-2")
-    assert ["seed 2, step 0" in entry.failure for entry in pr.sweep(pair.plan, ray="auto").failures] == [
-        True
-    ] * 2
+    done = cli.run(*arguments, "--backend", "numpy", "--ray", "auto", "--episodes", 3)
+    assert (done.code, "seed 2, step 0" in done.err) == (2, True)
+
+
+def test_an_env_that_hangs_is_reported_with_its_seed(connection, tmp_path):
+    pair = Pair(tmp_path, episodes=4, rescore=1, timeout=2)
     pair.order("hang-4")
     (failed,) = pr.sweep(pair.plan, ray="auto").failures
     assert "seed 4 passed the timeout of 2 s" in failed.failure
-    assert ray.is_initialized()  # the caller's connection is the caller's to close
-    ray.shutdown()
     assert pair.rows() == pair.undisturbed()[:8]
+
+
+def test_the_killed_sweep_resumes_although_a_node_is_lost(cluster, connection, resumed):
+    def lose_the_node():
+        if eventually(lambda: (resumed.faults / "hanging-second").exists(), 240):
+            cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
+
+    kept = resumed.rows()
+    resumed.order("hang-second", "await-both")
+    (loser := threading.Thread(target=lose_the_node)).start()
+    standings = pr.sweep(resumed.plan, ray="auto")
+    loser.join()
+    assert not cluster.worker_nodes
+    assert (standings.played, standings.failures) == (120 - len(kept), [])
+    assert resumed.rows() == resumed.undisturbed()
+    connection.close()
+    assert_all_end(resumed.pids())

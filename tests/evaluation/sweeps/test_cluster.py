@@ -1,4 +1,3 @@
-import dataclasses
 import importlib.util
 import socket
 import subprocess
@@ -10,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import policyrunner as pr
-from policyrunner.evaluation.sweeps.crossing import cross
-from policyrunner.evaluation.sweeps.plan import read_plan
+from policyrunner.evaluation.workers import cluster
+from policyrunner.evaluation.workers.versions import versions
 from tests.evaluation.sweeps.plans import ENVIRONMENT, ROOT, Pair, unshared
 
 
@@ -49,12 +48,11 @@ def test_a_missing_extra_names_its_install_line(tmp_path, monkeypatch):
         pr.sweep(Pair(tmp_path).plan, ray="auto")
 
 
-def test_a_worker_with_other_packages_refuses_to_play(tmp_path):
-    plan = Pair(tmp_path).plan
-    order = cross(read_plan(plan), plan, "plan")[0].read()
-    elsewhere = dataclasses.replace(order.arena, versions={"gymnasium": "0.1"})
-    with pytest.raises(pr.PolicyRunnerError, match=r"gymnasium is \S+ on a worker and 0.1 here"):
-        dataclasses.replace(order, arena=elsewhere).play([0])
+def test_a_node_with_other_packages_refuses_to_play():
+    (error,), _ = cluster._play(b"", [0], None, versions() | {"gymnasium": "0.1", "python": "2.7"})
+    assert str(error).endswith(
+        f"packages: gymnasium is {versions()['gymnasium']} there and 0.1 here; install the same on all"
+    )
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="ray is not installed")
@@ -72,21 +70,17 @@ def test_on_a_real_two_node_cluster():
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled:",
             "RAY_worker_niceness": "0",  # else they starve beside other tests
+            "RAY_raylet_start_wait_time_s": "180",
+            "RAY_worker_register_timeout_seconds": "180",
+            "RAY_memory_monitor_refresh_ms": "0",  # the memory that other tests use is no reason to kill
             "TOY_NODE": "head",
         }
         inherited = {
             key: value for key, value in ENVIRONMENT.items() if not key.startswith(("RAY_", "PYTEST_"))
         }
-        tests = [
-            sys.executable,
-            "-m",
-            "pytest",
-            Path(__file__).with_name("on_ray.py"),
-            "-x",
-            "--tb=short",
-            f"--basetemp={home}/t",
-        ]
+        file = Path(__file__).with_name("on_ray.py")
+        tests = [sys.executable, "-m", "pytest", file, "-x", "--tb=short", f"--basetemp={home}/t"]
         done = subprocess.run(
             [*closed, *tests], cwd=ROOT, env=inherited | settings, capture_output=True, text=True, timeout=500
         )
-    assert "3 passed" in done.stdout, done.stdout + done.stderr
+    assert "5 passed" in done.stdout, done.stdout + done.stderr

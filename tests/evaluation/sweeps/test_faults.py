@@ -1,5 +1,6 @@
 """Real faults: nothing is lost, doubled or left running, and resuming gives the undisturbed rows."""
 
+import json
 import os
 import shlex
 import signal
@@ -10,6 +11,7 @@ import pytest
 
 import policyrunner as pr
 from tests.evaluation.sweeps.plans import ENVIRONMENT, SWEEP, Pair, unshared
+from tests.evaluation.workers.drivers import Driver
 from tests.evaluation.workers.jobs import alive, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
@@ -32,23 +34,13 @@ def assert_resumes(pair):
 def test_a_driver_that_is_killed_or_interrupted(tmp_path, sent, workers, code):
     pair = Pair(tmp_path)
     pair.order("hang-60")  # one of the winner's fresh seeds
-    with subprocess.Popen(
-        [*SWEEP, pair.plan, "--workers", str(workers)],
-        env=ENVIRONMENT,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
-    ) as driver:
-        try:
-            assert eventually(lambda: (pair.faults / "hanging-local").exists(), 180)
-            committed = pair.rows()
-            (os.killpg if sent == signal.SIGINT else os.kill)(driver.pid, sent)  # Ctrl-C goes to the group
-            said = driver.communicate(timeout=60)[1]
-        finally:
-            driver.kill()
-    assert driver.returncode == code
-    assert said == (
+    with Driver(tmp_path, "sweep", pair.plan, "--workers", workers) as driver:
+        assert eventually(lambda: (pair.faults / "hanging-local").exists(), 180)
+        committed = pair.rows()
+        (os.killpg if sent == signal.SIGINT else os.kill)(driver.pid, sent)  # Ctrl-C goes to the group
+        done = driver.wait()
+    assert done.code == code
+    assert done.err == (
         "" if code < 0 else "interrupted; the finished episodes are stored, and the same command resumes\n"
     )
     assert len(committed) >= 80
@@ -56,13 +48,27 @@ def test_a_driver_that_is_killed_or_interrupted(tmp_path, sent, workers, code):
     assert_resumes(pair)
 
 
-def test_a_killed_worker_costs_nothing(tmp_path):
+def swept(pair, workers):
+    """The command's exit code and answer."""
+    with Driver(pair.folder, "sweep", pair.plan, "--workers", workers, "--json") as driver:
+        done = driver.wait()
+    return done.code, json.loads(done.out)
+
+
+def failures(answer):
+    return {score["model"]: score["failure"] for score in answer["scores"] if score["failure"]}
+
+
+@pytest.mark.parametrize(("workers", "faults", "processes"), [(1, [], 1), (2, [], 2), (2, ["die-17"], 3)])
+def test_the_rows_are_those_of_the_closed_form_even_if_a_worker_is_killed(
+    tmp_path, workers, faults, processes
+):
     pair = Pair(tmp_path)
-    pair.order("die-17")
-    standings = pr.sweep(pair.plan, workers=2)
-    assert not (pair.faults / "die-17").exists()
-    assert (standings.played, standings.failures) == (120, [])
+    pair.order(*faults)
+    code, answer = swept(pair, workers)
+    assert (code, answer["played"]) == (0, 120)
     assert pair.rows() == pair.undisturbed()
+    assert len(pair.pids()) == processes  # the winner's fresh seeds start no more
     assert not any(map(alive, pair.pids()))
 
 
@@ -70,22 +76,21 @@ def test_a_killed_worker_costs_nothing(tmp_path):
 def test_an_env_that_raises_is_reported_with_its_seed(tmp_path, workers):
     pair = Pair(tmp_path)
     pair.order("raise-37")
-    standings = pr.sweep(pair.plan, workers=workers)
-    assert [entry.model for entry in standings.failures] == ["a.onnx", "b.onnx"]
-    assert all(
-        "seed 37, step 0" in entry.failure and "toy broke" in entry.failure for entry in standings.failures
-    )
-    assert not standings.winners
+    code, answer = swept(pair, workers)
+    assert (code, list(failures(answer)), answer["winners"]) == (1, ["a.onnx", "b.onnx"], [])
+    assert all("seed 37, step 0" in text and "toy broke" in text for text in failures(answer).values())
     assert_resumes(pair)
 
 
 def test_an_env_that_hangs_is_reported_with_its_seed(tmp_path):
-    pair = Pair(tmp_path, episodes=4, timeout=1.5)
-    pair.order("hang-6")
-    (failed,) = (standings := pr.sweep(pair.plan)).failures
-    assert "seed 6 passed the timeout of 1.5 s" in failed.failure
-    assert standings.winners[0].fresh is None
-    assert_resumes(pair)
+    pair = Pair(tmp_path, episodes=4, rescore=1, timeout=1.5)
+    pair.order("hang-4")
+    code, answer = swept(pair, 1)
+    assert "seed 4 passed the timeout of 1.5 s" in failures(answer)["b.onnx"]
+    assert (code, answer["winners"][0]["fresh"]) == (1, None)
+    pair.order()
+    assert pr.sweep(Pair(tmp_path, episodes=4).plan).played == 4
+    assert pair.rows() == pair.undisturbed()
 
 
 def test_a_full_disk(tmp_path):
@@ -107,13 +112,10 @@ def test_a_full_disk(tmp_path):
 def test_two_sweeps_at_once_share_one_new_database(tmp_path):
     pair = Pair(tmp_path)
     pair.order("await-both")
-    sweeps = [
-        subprocess.Popen([*SWEEP, pair.plan, "--workers", "1"], env={**ENVIRONMENT, "TOY_NODE": name})
-        for name in ("one", "other")
-    ]
-    try:
-        assert [sweep.wait(180) for sweep in sweeps] == [0, 0]
-    finally:
-        for sweep in sweeps:
-            sweep.kill()
+    arguments = "sweep", pair.plan, "--workers", 1
+    with (
+        Driver(tmp_path, *arguments, TOY_NODE="one") as one,
+        Driver(tmp_path, *arguments, TOY_NODE="other") as other,
+    ):
+        assert [one.wait().code, other.wait().code] == [0, 0]
     assert pair.rows() == pair.undisturbed()

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from policyrunner import PolicyRunnerError
 from policyrunner.evaluation.report.boards import read_boards
-from policyrunner.evaluation.sweeps import cluster, patterns
+from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.crossing import cross
 from policyrunner.evaluation.sweeps.plan import Env, Models, Options, Plan, parse_plan
+from policyrunner.evaluation.workers import cluster
 from tests.evaluation.sweeps import toy
 
 SAMPLES = Path(__file__).parents[2] / "samples"

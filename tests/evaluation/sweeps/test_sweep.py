@@ -1,17 +1,22 @@
 import json
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import onnx
 import pytest
 import scipy.stats
+from gymnasium.envs.registration import EnvSpec
 
 import policyrunner as pr
 from policyrunner.evaluation.sweeps import vetting
+from policyrunner.evaluation.sweeps.crossing import cross
+from policyrunner.evaluation.sweeps.plan import read_plan
 from tests.evaluation.sweeps import toy
-from tests.evaluation.sweeps.plans import Pair, checkpoint, returns, select, write_plan
+from tests.evaluation.sweeps.plans import checkpoint, returns, select, write_plan
 from tests.support import cli
 
 CARTPOLE = Path(__file__).parents[3] / "examples" / "policies" / "cartpole.onnx"
@@ -19,14 +24,6 @@ CARTPOLE = Path(__file__).parents[3] / "examples" / "policies" / "cartpole.onnx"
 
 def statistics(path, mean):
     np.savez(path, mean=[mean], var=[1.0], epsilon=0.0)
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_the_rows_are_those_of_the_closed_form(tmp_path, workers):
-    pair = Pair(tmp_path)
-    assert pr.sweep(pair.plan, workers=workers).played == 120
-    assert pair.rows() == pair.undisturbed()
-    assert len(pair.pids()) >= workers
 
 
 @pytest.mark.filterwarnings("ignore:.*assumed for action.scores")
@@ -126,7 +123,8 @@ def test_plans_share_a_database_and_a_moved_one_is_not_counted_twice(tmp_path):
 def test_nothing_that_has_changed_is_taken_for_done(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    env = {"id": toy.ID, "kwargs": {"label": str(tmp_path / "robot.xml")}, "wrappers": ["own_wrapper:wrap"]}
+    env = {"id": toy.ID, "kwargs": {"label": {"parts": [str(tmp_path / "robot.xml")]}}}
+    env["wrappers"] = [f"own_wrapper:Own({str(tmp_path / 'partner.onnx')!r}, log='{tmp_path}/run.log')"]
     models = {"path": "a.onnx", "normalize": "{stem}.npz", "contract": "contract.toml"}
 
     def save_weights_apart(bias):
@@ -135,9 +133,13 @@ def test_nothing_that_has_changed_is_taken_for_done(tmp_path, monkeypatch):
         onnx.save(proto, tmp_path / "a.onnx", save_as_external_data=True, location="a.data", size_threshold=0)
 
     def write_wrapper(factor):
-        source = f"def wrap(env):\n    env.gain *= {factor}\n    return env\n"
-        (tmp_path / "own_wrapper.py").write_text(source)
-        sys.modules.pop("own_wrapper", None)
+        """Only its base class changes."""
+        base = "import gymnasium\nclass Base(gymnasium.Wrapper):\n  def __init__(self, env, file, log):\n"
+        base += f"    super().__init__(env); env.gain *= {factor}; open(log, 'w').write(str(id(env)))"
+        (tmp_path / "own_base.py").write_text(base)
+        (tmp_path / "own_wrapper.py").write_text("from own_base import Base\nclass Own(Base): pass")
+        for name in ("own_base", "own_wrapper"):
+            sys.modules.pop(name, None)
 
     def sweep():
         standings = pr.sweep(write_plan(tmp_path, models=[models], envs=[env], episodes=3))
@@ -148,6 +150,7 @@ def test_nothing_that_has_changed_is_taken_for_done(tmp_path, monkeypatch):
     (tmp_path / "contract.toml").write_text("")
     (tmp_path / "robot.xml").write_text("short legs")
     assert sweep() == returns(range(3), 1)
+    assert pr.sweep(tmp_path / "plan.toml").played == 0  # a log is no input
     for change, bias, weight, gain in [
         (lambda: save_weights_apart(2), 2, 1, 1),
         (lambda: statistics(tmp_path / "a.npz", 4), -2, 1, 1),
@@ -156,13 +159,41 @@ def test_nothing_that_has_changed_is_taken_for_done(tmp_path, monkeypatch):
         (lambda: env["kwargs"].update(gain=2), -10, 3, 2),
         (lambda: write_wrapper(5), -10, 3, 10),
         (lambda: (tmp_path / "robot.xml").write_text("long legs"), -10, 3, 10),
+        (lambda: (tmp_path / "partner.onnx").write_text("retrained"), -10, 3, 10),
         (lambda: env.update(max_steps=3), -10, 3, 10),
         (lambda: env.update(info_keys=["tag"]), -10, 3, 10),
     ]:
         change()
         with pytest.warns(pr.PolicyRunnerWarning, match="no longer have"):
             assert sweep() == returns(range(3), bias, weight, gain)
-    del sys.modules["own_wrapper"]
+    (tmp_path / "own_base.py").write_text("edited, but not imported again")
+    with pytest.warns(pr.PolicyRunnerWarning, match="own_base has changed since it was imported"):
+        assert pr.sweep(tmp_path / "plan.toml").played == 0
+    del sys.modules["own_wrapper"], sys.modules["own_base"]
+
+
+def test_an_id_that_is_registered_anew_is_played_anew(tmp_path, monkeypatch):
+    checkpoint(tmp_path / "a.onnx", 1)
+    for gain in (1, 2):
+        monkeypatch.setitem(gym.registry, "Own-v0", EnvSpec("Own-v0", toy.ID, kwargs={"gain": gain}))
+        with warnings.catch_warnings(action="ignore"):
+            standings = pr.sweep(write_plan(tmp_path, envs="Own-v0"))
+        assert standings.result("a.onnx").returns.tolist() == returns(range(6), 1, gain=gain)
+
+
+def test_a_worker_with_other_code_refuses_to_play(tmp_path):
+    checkpoint(tmp_path / "a.onnx", 1)
+    order = cross(read_plan(plan := write_plan(tmp_path)), plan, "plan")[0].read()
+    order.arena.code[toy.__name__] = "the driver's"
+    with pytest.raises(pr.PolicyRunnerError, match=f"other code in the module {toy.__name__}"):
+        order.play([0])
+
+
+def test_a_file_that_two_patterns_match_is_one_entry(tmp_path):
+    checkpoint(tmp_path / "a.onnx", 1)
+    assert len(pr.sweep(write_plan(tmp_path, models=["*.onnx", "a.onnx"])).scores) == 1
+    with pytest.raises(pr.PolicyRunnerError, match=r"a\.onnx is listed twice"):
+        pr.sweep(write_plan(tmp_path, models=["*.onnx", {"path": "a.onnx", "set": ["inputs.obs.scale=2"]}]))
 
 
 def test_a_file_that_changes_after_the_check_is_not_stored_under_its_old_fingerprint(tmp_path, monkeypatch):
@@ -198,7 +229,12 @@ def test_bad_checkpoints_are_recorded_while_the_rest_go_on(tmp_path):
     assert "no such statistics file" in stored["no_statistics.onnx"]
 
     checkpoint(tmp_path / "cut.onnx", 3)
-    done = cli.run("sweep", write_plan(tmp_path, models=[{"path": "[cg]*.onnx", "normalize": "{stem}.npz"}]))
+    done = cli.run(
+        "sweep",
+        write_plan(tmp_path, models=[{"path": "[cg]*.onnx", "normalize": "{stem}.npz"}]),
+        "--workers",
+        1,
+    )
     assert done.code == 0
     assert "winner of 2: cut.onnx" in done.out
 

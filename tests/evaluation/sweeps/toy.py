@@ -1,5 +1,6 @@
 """An env whose returns have a closed form, and which fails on request."""
 
+import contextlib
 import os
 import signal
 import time
@@ -50,8 +51,9 @@ class Toy(gym.Env):
         if f"raise-{self.episode}" in orders:
             raise RuntimeError("the toy broke")
         if f"die-{self.episode}" in orders:
-            (self.faults / f"die-{self.episode}").unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+            with contextlib.suppress(FileNotFoundError):  # another worker may have obeyed just now
+                (self.faults / f"die-{self.episode}").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
         if {f"hang-{self.episode}", f"hang-{node}"} & orders:
             (self.faults / f"hanging-{node}").touch()
             time.sleep(600)

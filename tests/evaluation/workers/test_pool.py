@@ -16,7 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from policyrunner import PolicyRunnerError, PolicyRunnerWarning
-from policyrunner.evaluation.workers.pool import Task, run_tasks, split
+from policyrunner.evaluation.workers.pool import Pool
+from policyrunner.evaluation.workers.tasks import Task, split
 from tests.evaluation.workers.jobs import Scripted, alive, eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
@@ -24,7 +25,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at proces
 
 def run(*tasks, workers=2, timeout=None):
     """The episodes, by seed, and the errors."""
-    outcomes = [outcome for _, outcome in run_tasks(tasks, workers, timeout)]
+    with contextlib.closing(Pool(workers)) as pool:
+        outcomes = [outcome for _, outcome in pool.run(tasks, timeout)]
     errors = [outcome for outcome in outcomes if isinstance(outcome, PolicyRunnerError)]
     episodes = sorted((outcome for outcome in outcomes if outcome not in errors), key=lambda each: each.seed)
     assert not any(Path(f"/proc/{episode.pid}").exists() for episode in episodes)
@@ -40,7 +42,7 @@ def test_a_split_holds_each_seed_once_and_has_work_for_every_worker(count, worke
     parts = list(split(range(7, 7 + count), workers))
     assert list(itertools.chain(*parts)) == list(range(7, 7 + count))
     assert len(parts) >= min(count, workers)
-    assert all(len(part) <= 4 for part in parts[-1:])
+    assert workers == 1 or all(len(part) <= 4 for part in parts[-1:])
 
 
 def test_tasks_of_several_jobs_are_shared_among_the_workers():
@@ -59,7 +61,7 @@ def test_workers_share_no_global_random_state():
 
 def test_tasks_are_read_only_as_workers_fall_idle_and_closing_ends_the_workers():
     seeds, job = itertools.count(), Scripted()
-    with contextlib.closing(run_tasks((Task(job, [seed]) for seed in seeds), 2)) as outcomes:
+    with contextlib.closing(Pool(2).run(Task(job, [seed]) for seed in seeds)) as outcomes:
         pid = next(outcomes)[1].pid
     assert next(seeds) == 2
     assert not alive(pid)
@@ -98,11 +100,19 @@ def test_a_hung_episode_is_told_from_those_beside_it():
     assert "seed 6 passed the timeout of 1 s" in str(error)
 
 
-def test_a_slow_caller_is_no_timeout():
-    outcomes = run_tasks([Task(Scripted(), range(2))], 1, timeout=0.5)
-    first = next(outcomes)[1]
-    time.sleep(0.6)
-    assert [(episode.seed, episode.pid) for _, episode in outcomes] == [(1, first.pid)]
+class SlowToCompile(Scripted):
+    def play(self, seeds):
+        time.sleep(0.6)
+        return super().play(seeds)
+
+
+def test_neither_compiling_nor_a_slow_caller_is_a_timeout_and_workers_serve_the_next_run():
+    with contextlib.closing(Pool(1)) as pool:
+        outcomes = pool.run([Task(SlowToCompile(), range(2))], timeout=0.5)
+        first = next(outcomes)[1]
+        time.sleep(0.6)
+        outcomes = [*outcomes, *pool.run([Task(Scripted(), [2])])]
+    assert [(episode.seed, episode.pid) for _, episode in outcomes] == [(1, first.pid), (2, first.pid)]
 
 
 def test_errors_and_warnings_reach_the_driver():
@@ -123,7 +133,7 @@ def test_errors_and_warnings_reach_the_driver():
 SCRIPT = """
     import ctypes, os, subprocess, sys, threading
     import numpy, threadpoolctl
-    from policyrunner.evaluation.workers.pool import Task, run_tasks
+    from policyrunner.evaluation.workers.pool import Pool, Task
     from tests.evaluation.workers.jobs import Scripted
 
     print("the script runs")  # it has no guard, and this line is not flushed
@@ -136,7 +146,7 @@ SCRIPT = """
         threads = max([pool["num_threads"] for pool in threadpoolctl.threadpool_info()], default=1)
         return subprocess.Popen(["sleep", "600"]).pid, threads, int(sys.argv[0] != "-c")
 
-    for _, episode in run_tasks([Task(Scripted(act), [0, 1]), Task(Scripted(act), [2, 3])], 2):
+    for _, episode in Pool(2).run([Task(Scripted(act), [0, 1]), Task(Scripted(act), [2, 3])]):
         print(episode.pid, *episode.value, flush=True)
 """
 

@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 import cloudpickle
 
-from policyrunner.evaluation.workers import pool
-from policyrunner.evaluation.workers.pool import Outcome, Playable, Task
+from policyrunner.evaluation.workers.pool import Pool
 from policyrunner.evaluation.workers.process import WorkerError
+from policyrunner.evaluation.workers.tasks import Outcome, Playable, Task
+from policyrunner.evaluation.workers.versions import differences, versions
 from policyrunner.policies.extras import require
 from policyrunner.tensors.errors import PolicyRunnerError, PolicyRunnerWarning, UsageError, warn
 
@@ -61,8 +62,7 @@ def connected(address: str) -> Iterator[int]:
         elif address != "auto":
             raise UsageError("this process is connected to Ray already; give ray='auto' to use that cluster")
         if not (cpus := _cpus()):
-            message = "the Ray cluster has no CPUs yet; the sweep waits until a node with some joins"
-            warn(message)
+            warn("the Ray cluster has no CPUs yet; waiting until a node with some joins")
         yield max(cpus, 1)
 
 
@@ -75,8 +75,8 @@ def _connect(address: str) -> None:
         raise ClusterError(f"cannot connect to a Ray cluster at {address} ({error}); {_HOW}") from None
 
 
-def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[Outcome, None, None]:
-    """As `pool.run_tasks`, inside `connected`. A task's episodes arrive together, once it has finished.
+def run(tasks: Iterable[Task], timeout: float | None = None) -> Generator[Outcome, None, None]:
+    """As `Pool.run`, inside `connected`. A task's episodes arrive together, once it has finished.
 
     Jobs travel through Ray's object store, so the nodes need no file of the driver's.
     """
@@ -90,7 +90,7 @@ def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[
         while True:
             # Enough to keep every CPU busy and let an autoscaler see demand, but never the whole sweep.
             for task in itertools.islice(tasks, max(2 * max(_cpus(), 1) - len(pending), 0)):
-                pending[remote.remote(stored(task.job), task.seeds, timeout)] = task
+                pending[remote.remote(stored(task.job), task.seeds, timeout, versions())] = task
             if not pending:
                 return
             ray.wait(list(pending), timeout=1.0)
@@ -103,8 +103,8 @@ def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[
                 yield from ((task, outcome) for outcome in outcomes)
     except ray.exceptions.RayError as error:
         raise ClusterError(
-            f"the Ray cluster failed; every stored episode is safe, so run again to resume. Each node needs "
-            f"this release of policyrunner and the env's packages.\n{error}"
+            "the Ray cluster failed; see that it is up, and that each node has this release of policyrunner "
+            f"and the env's packages.\n{error}"
         ) from None
     finally:
         for reference in pending:
@@ -113,7 +113,7 @@ def run_tasks(tasks: Iterable[Task], timeout: float | None = None) -> Generator[
 
 
 def _ray() -> Any:
-    return require("ray", "ray", "a sweep on Ray")
+    return require("ray", "ray", "playing on Ray")
 
 
 def _cpus() -> int:
@@ -132,12 +132,31 @@ def _fetch(reference: Any) -> tuple[list[Any], set[str]]:
         return [WorkerError(f"Ray gave up after {_RETRIES} retries: {error}")], set()
 
 
-def _play(job: bytes, seeds: Sequence[int], timeout: float | None) -> tuple[list[Any], set[str]]:
+def _play(
+    job: bytes, seeds: Sequence[int], timeout: float | None, releases: dict[str, str]
+) -> tuple[list[Any], set[str]]:
     """On a node: play one task, and return its episodes, its error if any, and its warnings."""
+    if found := differences(releases):
+        cause = f"the Ray node {socket.gethostname()} has other packages: {', '.join(found)}"
+        return [ClusterError(f"{cause}; install the same on all")], set()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PolicyRunnerWarning)
-        outcomes = _child(timeout).play(job, seeds)
-    return outcomes, {str(found.message) for found in caught if found.category is PolicyRunnerWarning}
+        outcomes = [outcome for _, outcome in _child().run([Task(_stand_in(job), seeds)], timeout)]
+    return outcomes, {str(told.message) for told in caught if told.category is PolicyRunnerWarning}
+
+
+@functools.cache
+def _child() -> Pool:
+    """A pool of one, which a Ray worker keeps from task to task.
+
+    Ray has no timeouts, and cannot tell which episode crashed a simulator. The pool can do both.
+    """
+    return Pool(1)
+
+
+@functools.lru_cache(1)  # given the same object again, the pool's worker keeps what it has compiled
+def _stand_in(job: bytes) -> Playable:
+    return cast(Playable, _Pickled(job))
 
 
 @dataclass(frozen=True)
@@ -148,35 +167,3 @@ class _Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self.data,)
-
-
-class _Child:
-    """A local pool of one, which a Ray worker keeps from task to task.
-
-    Ray has no timeouts, and cannot tell which episode crashed a simulator. The pool can do both.
-    """
-
-    def __init__(self, timeout: float | None) -> None:
-        self._job = _Pickled(b"")
-        self._inbox: list[Task] = []
-        self._outcomes = pool.run_tasks(iter(self._inbox.pop, None), 1, timeout)
-
-    def play(self, job: bytes, seeds: Sequence[int]) -> list[Any]:
-        if job != self._job.data:  # else the pool's worker has it compiled
-            self._job = _Pickled(job)
-        self._inbox.append(task := Task(cast(Playable, self._job), seeds))
-        outcomes: list[Any] = []
-        try:
-            # The pool asks for the next task only when it is next read, which is not until there is one.
-            while len(outcomes) < len(seeds) and not (outcomes and isinstance(outcomes[-1], Exception)):
-                owner, outcome = next(self._outcomes)
-                if owner is task:
-                    outcomes.append(outcome)
-        except BaseException:
-            self._outcomes.close()
-            _child.cache_clear()
-            raise
-        return outcomes
-
-
-_child = functools.lru_cache(1)(_Child)
