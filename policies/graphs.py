@@ -1,5 +1,6 @@
 """Small questions about onnx-ir graphs that every pass and backend asks."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,9 +30,12 @@ def operator_name(node: ir.Node) -> str:
 
 def schema_of(node: ir.Node) -> onnx.defs.OpSchema | None:
     """The standard's definition of a node at its opset, or None for a stand-in."""
-    if node.version is None or not onnx.defs.has(node.op_type, node.version, node.domain):
-        return None
-    return onnx.defs.get_schema(node.op_type, node.version, node.domain)
+    return None if node.version is None else _schema(node.op_type, node.version, node.domain)
+
+
+@functools.lru_cache(maxsize=1024)
+def _schema(op_type: str, version: int, domain: str) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, version, domain) if onnx.defs.has(op_type, version, domain) else None
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
@@ -59,14 +63,17 @@ def constant_output(value: ir.Value) -> Array | None:
 
 def dims(value: ir.Value) -> tuple[Dim, ...] | None:
     """A value's shape, or None if even its rank is unknown."""
-    if value.shape is None:
+    if (shape := value.shape) is None:
         return None
-    return tuple(dim if isinstance(dim, int) else dim.value for dim in value.shape)
+    return tuple([dim if isinstance(dim, int) else dim.value for dim in shape.dims])
 
 
 def static_shape(value: ir.Value) -> tuple[int, ...] | None:
     """A value's shape, if every size is known."""
-    return value.shape.numpy() if value.shape is not None and value.shape.is_static() else None
+    if (shape := value.shape) is None:
+        return None
+    sizes = tuple([dim for dim in shape.dims if isinstance(dim, int)])
+    return sizes if len(sizes) == len(shape) else None
 
 
 def dtype_of(value: ir.Value) -> np.dtype[Any]:

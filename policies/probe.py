@@ -85,6 +85,8 @@ def agree(first: Array, second: Array) -> bool:
     """Whether two arrays differ by no more than rounding, in another order of summation, explains."""
     if first.shape != second.shape or first.dtype.kind != "f":
         return np.array_equal(first, second)
+    if (first == second).all():
+        return True
     tolerance = 2e-2 if first.dtype == np.float16 else 1e-3
     scale = float(np.abs(first[np.isfinite(first)]).max(initial=1))
     with np.errstate(all="ignore"):

@@ -1,7 +1,7 @@
 """Find the graph for one row and free its batch axis, checking each rewrite against the unchanged graph."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -33,14 +33,18 @@ class Rows:
     layout: Layout
     outputs: Mapping[str, Place]  # where the file's outputs have the batch; constants are left out
     free: bool = False  # whether the file itself runs at any batch size
-    separate: bool = True  # False if, in a batch, the file lets rows affect each other
+    separate: bool = (
+        True  # False if, in a batch, the file lets rows affect each other; `outputs` may be empty
+    )
     padded: bool = False  # whether `model` computes a whole padded batch to get one row
 
 
 def find_rows(unchanged: ir.Model, shapes: Shapes, prober: Prober) -> Rows:
     """Try each reading of the inputs until one runs. If none does, raise the error of the one for batch 1."""
+    layouts = readings(unchanged.graph, shapes)
+    likeliest = next(layouts)  # refuses open sizes, before any work is done
     search, failure = _Search(unchanged, prober), None
-    for layout in readings(unchanged.graph, shapes):
+    for layout in itertools.chain([likeliest], layouts):
         try:
             return search.single(layout) if layout.size == 1 else search.baked(layout)
         except LimitError:
@@ -72,9 +76,10 @@ class _Search:
             batch = self._run(_joined(feeds, layout.places))
         except RunError:  # declared free, but baked in at 1
             return fixed
-        places = _shown_places(model, singles, batch)
-        if places is None or any(_mixes(batch[name], [row[name] for row in singles]) for name in batch):
-            return replace(fixed, free=True, separate=False)
+        places = _shown_places(model, singles, batch, agree)
+        if places is None or self._mix(batch, singles):
+            places = _shown_places(model, singles, batch, lambda first, second: first.shape == second.shape)
+            return Rows(model, layout, places or {}, free=True, separate=False)
         return Rows(model, layout, places, free=True)
 
     def baked(self, layout: Layout) -> Rows:
@@ -85,22 +90,37 @@ class _Search:
         places = {name: _baked_place(mixed[name], size) for name in self._varying(whole)}
         rows = [_row(feeds, layout.places, index) for index in (0, size - 1)]
         expected = [mixed | _row(mixed, places, index) for index in (0, size - 1)]
-        alike = _row(self._run(_joined(rows[:1] * size, layout.places)), places, size - 1)
-        if not all(agree(expected[0][name], alike[name]) for name in places):
+        copies = self._run(_joined(rows[:1] * size, layout.places))
+        if not all(agree(expected[0][name], last) for name, last in _row(copies, places, size - 1).items()):
             raise ModelError("its rows depend on each other")
         for candidate in _unbaked(self._lifted, whole, size):
-            with contextlib.suppress(ModelError, RunError):
+            try:
                 model = specialize(candidate, layout.rows, self._limits)
-                self._check(model, rows, expected)
-                return Rows(model, layout, places)
+                alone, _ = self._check(model, rows, expected)
+            except (ModelError, RunError):
+                continue
+            if self._mix(copies, [alone] * size):
+                raise ModelError("its rows depend on each other")
+            return Rows(model, layout, places)
         return Rows(pad_one_row(whole, layout.rows, places, self._limits), layout, places, padded=True)
 
-    def _check(self, model: Model, feeds: Sequence[Values], expected: Sequence[Values]) -> None:
-        for got, wanted in zip(map(self._prober.prepare(model), feeds), expected, strict=True):
+    def _mix(self, batch: Values, singles: Sequence[Values]) -> bool:
+        """Whether rows meet anywhere on the way. An ArgMax or a threshold can hide that from the outputs."""
+        reached = set(self._graph.inputs)
+        for node in self._graph:
+            if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(reads(node)):
+                reached.update(node.outputs)
+        names = {value.name for value in reached} & batch.keys() & singles[0].keys()
+        return any(_mixes(batch[name], [row[name] for row in singles]) for name in names if name)
+
+    def _check(self, model: Model, feeds: Sequence[Values], expected: Sequence[Values]) -> list[Values]:
+        results = list(map(self._prober.prepare(model), feeds))
+        for got, wanted in zip(results, expected, strict=True):
             for value in model.graph.outputs:
                 name = value.name or ""
                 if not agree(wanted[name], got[name]) or static_shape(value) != got[name].shape:
                     raise ModelError(f"output {name!r} changes when the graph is prepared for one row")
+        return results
 
     def _learn_shapes(self, model: Model, feeds: Values, seen: Values) -> None:
         """Take from a run what inference cannot know: the outputs of stand-ins, and those of the graph."""
@@ -195,23 +215,25 @@ def _row(batch: Values, places: Mapping[str, Place], index: int) -> Values:
     return {name: np.take(batch[name], [index], place) for name, place in places.items()}
 
 
-def _shown_places(model: Model, singles: Sequence[Values], batch: Values) -> dict[str, Place] | None:
-    """Where the file puts the rows of each output; None if an output is not the rows' own results."""
+def _shown_places(
+    model: Model, singles: Sequence[Values], batch: Values, alike: Callable[[Array, Array], bool]
+) -> dict[str, Place] | None:
+    """Where the file puts the rows of each output; None if an output is not like the rows' own results."""
     places: dict[str, Place] = {}
     for value in model.graph.outputs:
         name = value.name or ""
         rows = [single[name] for single in singles]
-        if constant_output(value) is not None and agree(rows[0], batch[name]):
+        if constant_output(value) is not None and alike(rows[0], batch[name]):
             continue
         candidates = [*(axis for axis, size in enumerate(rows[0].shape) if size == 1), None]
-        if not (fitting := [place for place in candidates if agree(join(rows, place), batch[name])]):
+        if not (fitting := [place for place in candidates if alike(join(rows, place), batch[name])]):
             return None
         places[name] = fitting[0]
     return places
 
 
 def _mixes(together: Array, singles: Sequence[Array]) -> bool:
-    """Whether a value holds other numbers in a batch than row by row. An ArgMax could hide that."""
-    if together.dtype.kind != "f" or together.size != sum(single.size for single in singles):
-        return False
+    """Whether a value holds other numbers in a batch than row by row, or more or fewer of them."""
+    if together.dtype.kind != "f":  # whole numbers may be indices into the batch
+        return together.size != sum(single.size for single in singles)
     return not agree(np.sort(np.concatenate(singles, None)), np.sort(together, None))

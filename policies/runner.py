@@ -72,21 +72,20 @@ class Runner:
             prober,
             optimize,
         )
-        self._rows = rows if rows and rows.separate and unchanged.graph.inputs else None
+        self._rows = rows if rows and (rows.separate or rows.outputs) and unchanged.graph.inputs else None
         self._specialized = functools.lru_cache(_KEPT_SHAPES)(self._specialize)
         if self._rows is None:
             self.inputs = tuple(map(spec_of, unchanged.graph.inputs))
             self.outputs = tuple(map(spec_of, unchanged.graph.outputs))
-            if rows is not None and not rows.separate:
-                self._note(
-                    Level.WARNING, "in a batch, rows affect each other; agents run each row as if alone"
-                )
         else:
             single = {value.name: value for value in self._rows.model.graph.inputs}
             self.inputs = _batched(
                 [single[value.name] for value in unchanged.graph.inputs], self._rows.layout.places
             )
             self.outputs = _batched(self._rows.model.graph.outputs, self._rows.outputs)
+        if rows is not None and not rows.separate:
+            self._note(Level.WARNING, "in a batch, rows affect each other; agents run each row as if alone")
+        elif self._rows is not None:
             self._free(self._rows)
 
     def placements(self) -> list[Placement]:

@@ -51,11 +51,12 @@ def reserve_broadcast(*arrays: Array) -> None:
         reserve(np.broadcast_shapes(*(array.shape for array in arrays)), np.result_type(*arrays))
 
 
-def count_iteration() -> None:
-    """Call before each turn of a loop."""
+def count_iteration(weight: int = 1) -> None:
+    """Call before each turn of a loop, with how many turns it counts for."""
     budget = _BUDGET.get()
-    budget.iterations += 1
-    budget.limits.check("loop_iterations", budget.iterations, "this run reached")
+    budget.iterations += weight
+    if budget.iterations > budget.limits.loop_iterations:
+        raise budget.limits.error("loop_iterations", "the loops of this run go on and on")
 
 
 def restart_count() -> None:

@@ -8,9 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.policies.graphs import dims, dtype_of
-from policyrunner.policies.ops.budget import count_iteration, reserve
+from policyrunner.policies.ops.budget import count_iteration, current_limits, reserve
 from policyrunner.policies.ops.registry import Ints, op
 from policyrunner.tensors import Array
+
+# A loop with no trip count within the limit may be endless. So that a heavy one is refused as soon as a
+# light one, a turn counts once more for each node of the body, and for every so many bytes that it reads.
+BYTES_PER_TURN = 2**16
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Body:
 
     run: Callable[..., list[Array]]
     graph: ir.Graph
+    nbytes: int  # of its constants and of what it reads from outside
 
 
 class Collector:
@@ -49,10 +54,13 @@ def if_(cond: Array, *, then_branch: Body, else_branch: Body) -> list[Array]:
 def loop(trips: Array | None = None, cond: Array | None = None, *initial: Array, body: Body) -> list[Array]:
     going, state = np.array(True) if cond is None else cond, list(initial)
     collector = Collector(body, 1 + len(state))
+    is_open = trips is None or trips.item() > current_limits().loop_iterations
+    nodes = sum(1 for _ in body.graph.all_nodes()) if is_open else 0
     for turn in itertools.count() if trips is None else range(trips.item()):
         if not going.item():
             break
-        count_iteration()
+        nbytes = body.nbytes + sum(x.nbytes for x in state) if is_open else 0
+        count_iteration(1 + nodes + nbytes // BYTES_PER_TURN)
         going, *results = body.run(np.array(turn, np.int64), going, *state)
         state = results[: len(state)]
         collector.add(results[len(state) :])

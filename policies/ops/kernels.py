@@ -10,6 +10,7 @@ import onnx_ir as ir
 from policyrunner.policies.errors import LimitError, RunError, UnsupportedError
 from policyrunner.policies.graphs import constant, describe, reads, schema_of, subgraphs
 from policyrunner.policies.limits import Limits
+from policyrunner.policies.memo import Memo
 from policyrunner.policies.ops.attributes import arguments_of, check_types
 from policyrunner.policies.ops.budget import current_limits, run_context
 from policyrunner.policies.ops.control import Body
@@ -21,6 +22,8 @@ from policyrunner.tensors.errors import PolicyRunnerError
 Kernel: TypeAlias = Callable[..., Array | tuple[Array, ...]]
 Override: TypeAlias = Callable[[ir.Node], Kernel | None]
 Step: TypeAlias = Callable[..., list[Array]]  # takes a node's `operands`, gives one array for each output
+
+_arguments = Memo[dict[str, Any]]()
 
 
 def kernel(node: ir.Node, limits: Limits | None = None) -> Kernel:
@@ -105,22 +108,31 @@ class Routine:
         values = self.values({**outer, **dict(zip(self.graph.inputs, inputs, strict=True))})
         return [values[value] for value in self.graph.outputs]
 
+    def within(self, outer: Mapping[ir.Value, Array]) -> Body:
+        """The graph as the body of a node, which reads these values from outside."""
+        nbytes = sum(array.nbytes for array in (*outer.values(), *self.constants.values()))
+        return Body(partial(self.call, outer), self.graph, nbytes)
+
 
 def _function(node: ir.Node, override: Override | None, options: dict[str, Any]) -> Callable[..., Any]:
-    if (schema := schema_of(node)) is None:
-        raise UnsupportedError(f"the standard has no such operator at opset {node.version}")
-    check_types(node, schema)
-    if not schema.min_output <= len(node.outputs) <= schema.max_output:
-        raise UnsupportedError(f"the operator cannot have {len(node.outputs)} outputs")
+    arguments = _arguments.ask(node, lambda: _checked_arguments(node)) | options
     if (operator := operator_of(node)) is None:
         return _expanded(node)
-    arguments = arguments_of(node, operator, schema) | options
     if operator.refuses and (reason := operator.refuses(node)):
         raise UnsupportedError(reason)
     if any(isinstance(argument, ir.Graph) for argument in arguments.values()):
         return _with_bodies(node, operator.function, arguments, override)
     function = partial(operator.function, **arguments)
     return partial(_widened, function) if operator.widens else function
+
+
+def _checked_arguments(node: ir.Node) -> dict[str, Any]:
+    if (schema := schema_of(node)) is None:
+        raise UnsupportedError(f"the standard has no such operator at opset {node.version}")
+    check_types(node, schema)
+    if not schema.min_output <= len(node.outputs) <= schema.max_output:
+        raise UnsupportedError(f"the operator cannot have {len(node.outputs)} outputs")
+    return arguments_of(node, operator, schema) if (operator := operator_of(node)) else {}
 
 
 def _widened(function: Callable[..., Any], *inputs: Array | None) -> Any:
@@ -142,7 +154,7 @@ def _with_bodies(
 
     def call(*inputs: Array) -> Any:
         outer = dict(zip(captured, inputs[count:], strict=True))
-        bodies = {name: Body(partial(body.call, outer), body.graph) for name, body in routines.items()}
+        bodies = {name: routine.within(outer) for name, routine in routines.items()}
         return function(*inputs[:count], **arguments | bodies)
 
     return call

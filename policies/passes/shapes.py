@@ -1,7 +1,7 @@
 """Infer types and shapes node by node, so that one unknown never stops the rest."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 import onnx
@@ -22,10 +22,15 @@ from policyrunner.policies.graphs import (
     subgraphs,
 )
 from policyrunner.policies.limits import Limits
+from policyrunner.policies.memo import Memo
+from policyrunner.tensors import Array
 from policyrunner.tensors.spec import format_shape
 
 _SMALL = 256  # constants up to this many entries may be shapes, axes or pads
 _POSITIVE = ("strides", "dilations", "kernel_shape", "blocksize", "group", "num_outputs", "hidden_size")
+
+_Inferred = list[tuple[ir.TypeProtocol | None, ir.Shape | None]]  # for each output
+_inferences = Memo[_Inferred]()
 
 
 def infer_shapes(model: ir.Model, limits: Limits) -> list[Diagnostic]:
@@ -62,7 +67,7 @@ def _contradict(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
 
 def check_bytes(value: ir.Value, limits: Limits) -> None:
     """Refuse a value whose known sizes alone pass the limit."""
-    if value.shape is not None and value.dtype in ORDINARY_TYPES:
+    if value.shape is not None and isinstance(value.type, ir.TensorType) and value.dtype in ORDINARY_TYPES:
         size = math.prod(dim for dim in value.shape if isinstance(dim, int)) * dtype_of(value).itemsize
         limits.check("tensor_bytes", size, f"tensor {value.name!r}")
 
@@ -71,28 +76,71 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
     """Set the types and shapes of a node's outputs from its inputs; raise ModelError if they do not fit."""
     if (schema := schema_of(node)) is None:
         return
+    for value in node.outputs:
+        value.shape = None
+    if node.op_type == "Loop":
+        kept = _infer_loop_body(node, opsets)
+    else:
+        kept = []
+        for graph in subgraphs(node):
+            _infer_graph(graph, opsets)
+    if any(value.type is None for value in reads(node)):
+        return
+    facts = [value and _facts(value) for value in node.inputs]
+    inferred = _inferences.ask(node, lambda: _ask_onnx(node, schema, opsets), *facts)
+    for value, (kind, shape) in zip(node.outputs, inferred, strict=True):
+        value.type, value.shape = kind or value.type, None if shape is None else shape.copy()
+    for value, sizes in zip(node.outputs, kept, strict=False):
+        value.shape = ir.Shape(sizes)
+    _check_sizes(node)
+
+
+def _infer_graph(graph: ir.Graph, opsets: Mapping[str, int]) -> None:
+    for node in graph:
+        infer_node(node, opsets)
+
+
+def _infer_loop_body(node: ir.Node, opsets: Mapping[str, int]) -> list[tuple[int, ...]]:
+    """The shapes of the carried values, if a turn leaves them as they were. onnx does not look."""
+    body = attribute(node, "body")
+    shapes = [shape for value in node.inputs[2:] if value and (shape := static_shape(value)) is not None]
+    if len(shapes) == len(node.inputs[2:]) == len(body.inputs[2:]) and all(
+        isinstance(value.type, ir.TensorType) for value in body.inputs[2:]
+    ):
+        for value, shape in zip(body.inputs[2:], shapes, strict=True):
+            value.shape = ir.Shape(shape)
+        _infer_graph(body, opsets)
+        if [static_shape(value) for value in body.outputs[1 : 1 + len(shapes)]] == shapes:
+            return shapes
+        for value in body.inputs[2:]:
+            value.shape = None
+    _infer_graph(body, opsets)
+    return []
+
+
+def _facts(value: ir.Value) -> Hashable:
+    """All that inference sees of an input besides its type."""
+    array = _small_constant(value)
+    return dims(value), None if array is None else array.tobytes()
+
+
+def _small_constant(value: ir.Value) -> Array | None:
+    array = constant(value) if value.const_value is not None and value.dtype in ORDINARY_TYPES else None
+    return array if array is not None and array.size <= _SMALL else None
+
+
+def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, int]) -> _Inferred:
     for name in _POSITIVE:  # onnx divides by these without looking
         if name in node.attributes and np.any(np.asarray(attribute(node, name)) <= 0):
             raise ModelError(f"{describe(node)}: its {name} must be positive")
-    for graph in subgraphs(node):
-        for inner in graph:
-            infer_node(inner, opsets)
-    for value in node.outputs:
-        value.shape = None
-    needed = reads(node)
-    if any(value.type is None for value in needed):
-        return
-    data = {
-        value.name or "": onnx.numpy_helper.from_array(array)
-        for value in needed
-        if value.dtype in ORDINARY_TYPES and (array := constant(value)) is not None and array.size <= _SMALL
-    }
+    needed = {value.name or "": value for value in reads(node)}
+    arrays = {name: _small_constant(value) for name, value in needed.items()}
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema,
             ir.serde.serialize_node(node),
-            {value.name or "": ir.serde.serialize_value(value).type for value in needed},
-            data,
+            {name: ir.serde.serialize_value(value).type for name, value in needed.items()},
+            {name: onnx.numpy_helper.from_array(x) for name, x in arrays.items() if x is not None},
             opset_imports=[onnx.helper.make_opsetid(*opset) for opset in opsets.items()],
         )
     except (
@@ -101,13 +149,13 @@ def infer_node(node: ir.Node, opsets: Mapping[str, int]) -> None:
         ValueError,
         IndexError,
     ) as error:
-        given = ", ".join(f"{value.dtype} {format_shape(dims(value))}" for value in needed)
+        given = ", ".join(f"{value.dtype} {format_shape(dims(value))}" for value in needed.values())
         raise ModelError(f"{describe(node)} does not take {given}: {' '.join(str(error).split())}") from None
-    for value in node.outputs:
-        if (inferred := found.get(value.name or "")) is not None and inferred.WhichOneof("value"):
-            value.type = ir.serde.deserialize_type_proto_for_type(inferred) or value.type
-            value.shape = ir.serde.deserialize_type_proto_for_shape(inferred)
-    _check_sizes(node)
+    kinds = [found.get(value.name or "", onnx.TypeProto()) for value in node.outputs]
+    return [
+        (ir.serde.deserialize_type_proto_for_type(kind), ir.serde.deserialize_type_proto_for_shape(kind))
+        for kind in kinds
+    ]
 
 
 def _check_sizes(node: ir.Node) -> None:

@@ -92,7 +92,7 @@ def _lift_constants(graph: ir.Graph) -> None:
 def _frozen(array: Array, name: str | None) -> ir.TensorProtocol:
     array = np.require(array, requirements=["C", "A"])
     array.flags.writeable = False
-    return ir.tensor(array, name=name)
+    return ir.Tensor(array, name=name)
 
 
 def _separate_outputs(graph: ir.Graph, names: Names) -> None:

@@ -151,11 +151,58 @@ def test_a_reshape_that_would_silently_return_one_row(backend):
         np.testing.assert_array_equal(binding.outputs["y"].data.ravel(), x.max(1))
 
 
-def test_mixing_that_an_argmax_hides_is_found():
-    body = "m = ReduceMean(x, a) c = Sub(x, m) s = Add(c, w) y = ArgMax<axis=1>(s)"
-    proto = model(f"(float[N, 2] x) => (int64[N, 1] y) {{ {body} }}", a=ints(0), w=np.float32([0, 5]))
-    x = {"x": 20 * normal(50, 2)}
-    np.testing.assert_array_equal(pr.load(proto, "numpy").run(x)["y"], judge(proto, x)["y"])
+@pytest.mark.parametrize("batch", ["N", 50])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m = ReduceMean(x, a) c = Sub(x, m) s = Add(c, w) y = ArgMax<axis=1>(s)",
+        "m = ReduceMax(x, a) c = Sub(m, five) r = Relu(c) y = Add(x, r)",
+        "m = ReduceL2(x) r = Max(m, five) y = Div(x, r)",
+        "s = Softmax<axis=0>(x) t = Mul(s, x) y = Greater(t, five)",
+    ],
+)
+def test_mixing_of_rows_that_small_inputs_do_not_show(body, batch):
+    constants = {"a": ints(0), "w": np.float32([0, 5]), "five": np.float32(5)}
+    proto = model(f"(float[{batch}, 2] x) => (y) {{ {body} }}", **constants)
+    policy, x = pr.load(proto, "numpy"), 20 * normal(50, 2) + 9
+    wanted = judge(proto, {"x": x})["y"]
+    np.testing.assert_allclose(policy.run({"x": x})["y"], wanted, rtol=1e-5, strict=True)
+    binding = policy.bind(50 if batch == "N" else 1)
+    binding.inputs["x"].fill(x)
+    binding.run()
+    np.testing.assert_allclose(binding.outputs["y"].data.reshape(wanted.shape), wanted, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_shapes_are_known_after_a_loop_that_keeps_them(backend):
+    text = """(float[N, 2] x) => (y) {{ l = Loop(n, yes, x) <body = b (int64 i, bool c, float[N, K] v)
+        => (bool go, float[N, L] next) {{ go = Identity(c) next = {} }}> {} }}"""
+    constants, x = {"n": np.int64(3), "yes": np.array(True)}, normal(5, 2)
+    sampling = model(text.format("Add(v, v)", "r = RandomNormalLike(l) y = Add(l, r)"), **constants)
+    np.testing.assert_array_equal(pr.load(sampling, backend).run({"x": x}, deterministic=True)["y"], 8 * x)
+    growing = model(text.format("Concat<axis=1>(v, x)", "y = Neg(l)"), **constants)
+    np.testing.assert_array_equal(pr.load(growing, backend).run({"x": x})["y"], -np.tile(x, 4))
+
+
+def test_sequences_inside_a_graph_run_on_onnxruntime():
+    body = "s = SplitToSequence<axis=1>(x) y = SequenceAt(s, i)"
+    proto, x = model(f"(float[N, 4] x) => (y) {{ {body} }}", i=np.int64(1)), normal(3, 4)
+    np.testing.assert_array_equal(pr.load(proto).run({"x": x})["y"], x[:, 1:2])
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("double", "f8")])
+@pytest.mark.parametrize("op", ["Tanh", "Sigmoid", "Softmax"])
+def test_onnxruntime_gives_a_row_the_same_bits_in_any_batch(op, name, dtype):
+    policy = pr.load(model(f"({name}[N, 17] x) => (y) {{ y = {op}(x) }}"), "onnxruntime")
+    binding, x = policy.compile_rows(policy.one_row()).bind(), normal(64, 1, 17).astype(dtype)
+
+    def run(rows):
+        binding.resize(len(rows))
+        binding.inputs["x"].fill(rows)
+        binding.run()
+        return binding.outputs["y"].data.tobytes()
+
+    assert run(x) == b"".join(run(row[None]) for row in x)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

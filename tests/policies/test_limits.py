@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import policyrunner as pr
+from policyrunner.policies.backends.numpy.tracing import tracer
 from tests.support.models import BACKENDS, mlp, model
 
 
@@ -27,10 +28,32 @@ def test_a_loop_that_is_endless_for_some_inputs_only(backend):
         { next = Add(v, one) s = ReduceSum<keepdims=0>(next) go = Less(s, ten) }>"""
     constants = {"yes": np.array(True), "one": np.float32(1), "ten": np.float32(10)}
     proto = model(f"(float[1, 1] x) => (float[1, 1] y) {{ {body} }}", **constants)
-    policy = pr.load(proto, backend, limits=pr.Limits(loop_iterations=500))
+    policy = pr.load(proto, backend, limits=pr.Limits(loop_iterations=2000))  # 500 turns of 3 nodes
     assert policy.run({"x": [[-490], [20]]})["y"].tolist() == [[10], [21]]
-    with pytest.raises(pr.PolicyRunnerError, match="loop_iterations=500"):
+    with pytest.raises(pr.PolicyRunnerError, match="loop_iterations=2000"):
         policy.run({"x": [[-np.inf]]})
+
+
+@pytest.mark.parametrize(("steps", "width"), [(50, 1), (1, 2**20)], ids=["many nodes", "many bytes"])
+def test_a_heavy_endless_loop_gets_fewer_turns_but_a_counted_one_gets_all(steps, width):
+    chain = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(steps))
+    body = f"""(int64 i, bool c, float[1, {width}] v) => (bool go, float[1, {width}] t{steps})
+        {{ go = Identity(c) t0 = custom.Count(v) {chain} }}"""
+    proto = model(f"(float[1, {width}] x) => (y) {{ y = Loop(n, , x) <body = b {body}> }}", n=np.int64(20))
+    graph, turns = pr.load(proto).model.graph, []
+
+    def run(limit):
+        counting = {"Count": lambda v: turns.append(1) or v}
+        trace = tracer(
+            graph, limits=pr.Limits(loop_iterations=limit), override=lambda n: counting.get(n.op_type)
+        )
+        trace({"x": np.ones((1, width), np.float32)})
+
+    with pytest.raises(pr.PolicyRunnerError, match="loop_iterations=19"):
+        run(19)
+    assert not turns
+    run(20)
+    assert len(turns) == 20
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,6 +1,5 @@
 """Run parts in onnxruntime, through IOBinding."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from policyrunner.policies.backends.ort import sessions
 from policyrunner.policies.backends.ort.loops import GUARD, guard_loops
 from policyrunner.policies.errors import RunError, UnsupportedError
 from policyrunner.policies.graphs import ORDINARY_TYPES, attribute, constant, schema_of, subgraphs
+from policyrunner.policies.memo import Memo
 from policyrunner.policies.passes.export import portable
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import PolicyRunnerError
@@ -20,10 +20,11 @@ from policyrunner.tensors.errors import PolicyRunnerError
 _EXACT = """Abs Add And ArgMax ArgMin Cast Ceil Clip Concat Div Equal Expand Flatten Floor Gather
     GatherElements Greater GreaterOrEqual Identity IsInf IsNaN LeakyRelu Less LessOrEqual Max MaxPool Min Mul
     Neg Not OneHot Or Pad ReduceMax ReduceMin Relu Reshape Sign Slice Split Squeeze Sub Tile Transpose
-    Unsqueeze Where Xor"""
-# On the CPU, these work through a row in the same way whatever the batch. Log, Elu and others do not.
-_ROW_BY_ROW = "Gemm MatMul Sigmoid Softmax Tanh"
-_INVARIANT = frozenset(f"{_EXACT} {_ROW_BY_ROW}".split())
+    Unsqueeze Where Xor""".split()  # noqa: SIM905
+# On the CPU and in float32, these work through a row in the same way whatever the batch. In other types
+# they do not, nor do Log, Elu and others.
+_ROW_BY_ROW = "Gemm MatMul Sigmoid Softmax Tanh".split()  # noqa: SIM905
+_verdicts = Memo[Support]()
 
 
 class OrtBackend(Backend):
@@ -49,7 +50,7 @@ class OrtBackend(Backend):
             return Support(f"onnxruntime has no batch-first {node.op_type}")
         if any(value is not None and value.type is None for value in node.inputs) and schema_of(node):
             return Support()  # only compiling can tell
-        return Support(None if any(subgraphs(node)) else _refusal(portable(_alone(node)).SerializeToString()))
+        return Support() if list(subgraphs(node)) else _verdicts.ask(node, lambda: _verdict(node))
 
     def compile(self, part: Part) -> Program:
         program = _Session(part, self)
@@ -62,12 +63,14 @@ class OrtBackend(Backend):
 def _is_invariant(node: ir.Node) -> bool:
     if node.op_type in ("Gemm", "MatMul") and constant(node.inputs[1]) is None:
         return False  # weights that are not packed ahead take another kernel for one row
-    whole_numbers = all(value.dtype and not value.dtype.is_floating_point() for value in node.inputs if value)
-    return not node.domain and (node.op_type in _INVARIANT or whole_numbers)
+    types = {value.dtype for value in node.inputs if value}
+    whole_numbers = all(dtype and not dtype.is_floating_point() for dtype in types)
+    row_by_row = node.op_type in _ROW_BY_ROW and types == {ir.DataType.FLOAT}
+    return not node.domain and (node.op_type in _EXACT or row_by_row or whole_numbers)
 
 
 def _alone(node: ir.Node) -> ir.Model:
-    """A model of one node with no names or shapes of its own, so that like nodes give like bytes."""
+    """A model of one node, with types but no shapes."""
     inputs = [value and ir.Value(name=f"x{i}", type=value.type) for i, value in enumerate(node.inputs)]
     outputs = [
         ir.Value(name=f"y{i}" if value.name else "", type=value.type) for i, value in enumerate(node.outputs)
@@ -91,14 +94,13 @@ def _alone(node: ir.Node) -> ir.Model:
     return ir.Model(graph, ir_version=10)
 
 
-@functools.lru_cache(maxsize=1024)
-def _refusal(model: bytes) -> str | None:
+def _verdict(node: ir.Node) -> Support:
     """Ask onnxruntime itself: its kernels and their types change with every release."""
     try:
-        sessions.open_session(model)
+        sessions.open_session(portable(_alone(node)).SerializeToString())
     except UnsupportedError as error:
-        return str(error)
-    return None
+        return Support(str(error))
+    return Support()
 
 
 class _Session(Program):
