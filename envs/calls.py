@@ -3,10 +3,14 @@
 import ast
 import functools
 import importlib
+import math
+import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +18,7 @@ from policyrunner.envs.errors import EnvError, explain
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
 # Left as text, "false" would be true.
-_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, OverflowError, MemoryError, RecursionError)
 _CALL = re.compile(r"\s*(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)\s*(\(.*\))?\s*", re.DOTALL)
 
@@ -77,13 +81,18 @@ def parse_wrapper(text: str) -> WrapperCall:
 
 
 def import_module(name: str) -> ModuleType:
-    """Import a module that the user named."""
+    """Import a module that the user named: an installed one, or else one in the working folder."""
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+        raise EnvError(f"{name!r} is no module's name; write the file sim/my_envs.py as sim.my_envs")
     try:
+        # Only now, and last, so that no stray file there is ever imported in place of a package.
+        if (here := os.getcwd()) not in sys.path and PathFinder.find_spec(name.partition(".")[0], [here]):
+            sys.path.append(here)
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise EnvError(
             f"cannot import {name!r}: there is no module {error.name!r}; install its package, "
-            "or, if it is a file of yours, add its folder to PYTHONPATH"
+            "or, if it is a file of yours, run from its folder or add that to PYTHONPATH"
         ) from error
     except Exception as error:
         raise EnvError(f"importing {name!r} raised {explain(error)}") from error
@@ -128,7 +137,10 @@ def _expression(text: str) -> ast.expr:
         return ast.parse(text, mode="eval").body
 
 
+class _Words(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_WORDS[node.id.lower()]) if node.id.lower() in _WORDS else node
+
+
 def _literal(node: ast.expr) -> Any:
-    if isinstance(node, ast.Name) and node.id.lower() in _WORDS:
-        return _WORDS[node.id.lower()]
-    return ast.literal_eval(node)
+    return ast.literal_eval(_Words().visit(node))

@@ -1,8 +1,9 @@
 """What can go wrong in making an env, and in playing it."""
 
 import numbers
+from typing import Any
 
-from policyrunner.tensors.errors import PolicyRunnerError, UsageError
+from policyrunner.tensors.errors import PolicyRunnerError, UsageError, warn
 
 
 class EnvError(UsageError):
@@ -29,6 +30,14 @@ def explain(error: BaseException) -> str:
     if isinstance(error, PolicyRunnerError):
         return str(error)
     return f"{type(error).__name__}: {error}".rstrip(":. ")
+
+
+def close_env(env: Any) -> None:
+    """Close an env. If that fails, it must neither cost the scores nor hide an earlier error."""
+    try:
+        env.close()
+    except Exception as error:
+        warn(f"closing an env failed with {explain(error)}; correct its close method")
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

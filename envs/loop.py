@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -29,6 +30,9 @@ def check_stepping(lanes: int | None, max_steps: int | None) -> None:
 class Loop:
     """Plays one episode for each seed, and closes its envs on leaving a `with` block.
 
+    Of n lanes, lane k plays episodes k, k + n and so on. Were a vacant lane given the next episode, then
+    among envs that differ, as a vector env's may, those with short episodes would count for more.
+
     The agent's ids are the lanes. All bookkeeping is by arrays, so a step costs no Python for each lane.
     """
 
@@ -47,10 +51,11 @@ class Loop:
         self._agent = copy.copy(agent)  # the caller's keeps its memory and its noise
         self._source = source
         self._schedule = seeds
-        self._started = 0
         self._cap = max_steps or source.step_limit or DEFAULT_MAX_STEPS
         self._info_keys = info_keys
         self.lanes = source.open(max(len(seeds), 1), lanes, reuse_envs=reuse_envs, masked=agent.takes_mask)
+        self._due = list(range(self.lanes.width))  # each lane's next episode, as a place in the schedule
+        self._waiting = self._due[: len(seeds)]  # the vacant lanes that have an episode to come
         self._seeds = [0] * self.lanes.width
         self._totals = np.zeros(self.lanes.width)
         self._clipped: Any = None
@@ -84,26 +89,24 @@ class Loop:
 
     def _fill(self) -> bool:
         """Start episodes where lanes are vacant; returns whether any is in play."""
-        lanes = self.lanes
-        if self._started < len(self._schedule) and len(lanes.active) < lanes.width:
-            vacant = lanes.vacancies()
-            seeds = [int(seed) for seed in self._schedule[self._started : self._started + len(vacant)]]
-            if seeds:
-                self._start(vacant[: len(seeds)], seeds)
-        return len(lanes.active) > 0
+        if self._waiting and (ready := self.lanes.ready(self._waiting)):
+            self._waiting = sorted({*self._waiting} - {*ready})
+            self._start(sorted(ready))
+        return len(self.lanes.active) > 0
 
-    def _start(self, vacant: list[int], seeds: list[int]) -> None:
-        for lane, seed in zip(vacant, seeds, strict=True):
-            self._seeds[lane] = seed
+    def _start(self, vacant: list[int]) -> None:
+        for lane in vacant:
+            self._seeds[lane] = int(self._schedule[self._due[lane]])
+            self._due[lane] += self.lanes.width
+        seeds = [self._seeds[lane] for lane in vacant]
         self._totals[vacant] = 0.0
         self._began[vacant] = self._tick
         if self._clipped is not None:
             self._clipped[vacant] = 0
         self.lanes.start(vacant, seeds)
         self._agent.reset(vacant, seeds)
-        if not self._started and self.lanes.check_seeds and self._source.render_mode is None:
+        if not self._tick and self.lanes.check_seeds and self._source.render_mode is None:
             self._witness = Witness(self.lanes, vacant[0], seeds[0], to_the_end=self._source.owned)
-        self._started += len(seeds)
 
     def _decide(self, obs: Batch, masks: Flags | None) -> Batch:
         lanes = self.lanes
@@ -170,22 +173,22 @@ class Loop:
         ]
         episodes = list(map(self._episode, over, endings))
         self.lanes.stop(over)
+        self._waiting += [lane for lane in over if self._due[lane] < len(self._schedule)]
         if witness := self._witness:
             witness.watching &= witness.lane not in over
-            if self._started == len(self._schedule) and not len(self.lanes.active):
+            if not self._waiting and not len(self.lanes.active):
                 episodes[-1] = dataclasses.replace(episodes[-1], note=witness.verdict())
                 self.lanes.stop(self.lanes.active.tolist())
         return episodes
 
     def _episode(self, lane: int, ending: Ending) -> Episode:
         info = self.lanes.info(lane)
-        success = info.get("is_success", info.get("success"))
         return Episode(
             seed=self._seeds[lane],
             total_reward=float(self._totals[lane]),
             length=self._tick - int(self._began[lane]),
             ending=ending,
-            success=bool(success) if success is not None and np.size(success) == 1 else None,
+            success=_flag(info.get("is_success", info.get("success"))),
             info={key: _plain(info[key]) for key in self._info_keys if key in info},
             clipped=None if self._clipped is None else tuple(self._clipped[lane].ravel().tolist()),
             agent_returns=self.lanes.agent_returns(lane),
@@ -193,6 +196,15 @@ class Loop:
 
     def _error(self, lane: int, cause: str) -> EpisodeError:
         return EpisodeError(self._source.name, self._seeds[lane], self._tick - int(self._began[lane]), cause)
+
+
+def _flag(value: Any) -> bool | None:
+    """One number as yes or no. Anything else, such as a dict of goals or NaN, says neither."""
+    try:
+        number = float(np.asarray(value).item())
+    except (TypeError, ValueError):
+        return None
+    return None if math.isnan(number) else bool(number)
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,13 +17,14 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from policyrunner.envs import atari as atari_games
 from policyrunner.envs import calls, ids
 from policyrunner.envs.calls import parse_kwargs
-from policyrunner.envs.errors import EnvError, check_count, explain
+from policyrunner.envs.errors import EnvError, check_count, close_env, explain
 from policyrunner.envs.lanes.base import Lanes
 from policyrunner.envs.lanes.parallel import ParallelLanes, is_parallel
 from policyrunner.envs.lanes.pool import PoolLanes, is_pool
 from policyrunner.envs.lanes.single import SingleLanes, Stock
 from policyrunner.envs.lanes.vector import VectorLanes
-from policyrunner.envs.vectors import seeds_each_lane
+from policyrunner.envs.registration import Registration
+from policyrunner.envs.vectors import autoreset_mode, seeds_each_lane
 from policyrunner.policies.errors import MissingExtraError
 
 __all__ = ["EnvLike", "EnvSource", "Wrapper", "parse_kwargs"]
@@ -78,8 +81,11 @@ class EnvSource:
         if self._pool_by_id:
             check_count("num_envs", self._kwargs.get("num_envs", 1))
         if self.owned:
-            with contextlib.closing(self._make_pool([0]) if self._pool_by_id else self.make()) as sample:
+            sample = self._make_pool([0]) if self._pool_by_id else self.make()
+            try:
                 self._look_at(sample)
+            finally:
+                close_env(sample)
         elif self._kwargs or atari:
             raise EnvError(
                 f"{self.name}: this env is already made; env_kwargs and atari need an id or a factory"
@@ -95,9 +101,9 @@ class EnvSource:
         return self.owned and (self._kind is not _Kind.POOL or self._pool_by_id)
 
     @property
-    def repeatable(self) -> bool:
-        """Whether, as far as is known before playing, a seed fixes its episode."""
-        return not self.notes
+    def reuses_envs(self) -> bool:
+        """Whether episodes follow one another in the same envs, whatever is asked."""
+        return not self.owned or self._kind is _Kind.VECTOR
 
     def describe(self) -> dict[str, Any]:
         """The recipe as plain data, for the record."""
@@ -110,7 +116,7 @@ class EnvSource:
         with self._blame("cannot make the env"):
             env = self._make_bare({**self._kwargs, **extra})
         with self._blame("cannot wrap the env"), contextlib.ExitStack() as on_failure:
-            on_failure.callback(env.close)
+            on_failure.callback(close_env, env)
             env = self._wrap(atari_games.preprocess(env) if self._atari else env)
             on_failure.pop_all()
         return env
@@ -119,7 +125,7 @@ class EnvSource:
         """This source with its envs made in a render mode."""
         if self.render_mode == mode:
             return self
-        if not self.owned:
+        if not self.owned or not _takes_render_mode(self._origin):
             raise EnvError(
                 f"{self.name}: to be seen this way, the env must be made with render_mode={mode!r}"
             )
@@ -188,13 +194,15 @@ class EnvSource:
     def _look_at(self, env: Any) -> None:
         self.metadata: dict[str, Any] = dict(getattr(env, "metadata", None) or {})
         self.render_mode: str | None = getattr(env, "render_mode", None)
-        self.step_limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        self.step_limit = _step_limit(getattr(env, "spec", None))
         self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None
         self.notes: tuple[str, ...] = ()
         self._kind = _kind_of(env)
+        self._registration = Registration(env)
         with self._blame("cannot use the env"):
             if self._kind is _Kind.PARALLEL:
-                names = env.possible_agents
+                if not (names := list(getattr(env, "possible_agents", ()))):
+                    raise EnvError("it lists no possible_agents; name there every agent that can appear")
                 self.agent_spaces = {
                     name: (env.observation_space(name), env.action_space(name)) for name in names
                 }
@@ -209,6 +217,8 @@ class EnvSource:
 
     def _look_at_vector(self, env: Any) -> None:
         self._num_envs: int = env.num_envs
+        if self._kind is _Kind.VECTOR:
+            autoreset_mode(env)  # to refuse an unknown one ahead of any play
         if self._kind is _Kind.POOL:
             config = env.unwrapped.config
             if env.unwrapped.is_async or config["max_num_players"] > 1:
@@ -232,6 +242,19 @@ def _kind_of(env: Any) -> _Kind:
     if isinstance(env, VectorEnv):
         return _Kind.VECTOR
     return _Kind.PARALLEL if is_parallel(env) else _Kind.SINGLE
+
+
+def _takes_render_mode(origin: Any) -> bool:
+    if not inspect.isfunction(origin):
+        return True  # an id or a class says why not when it is tried
+    arguments = inspect.signature(origin).parameters.values()
+    return any(each.name == "render_mode" or each.kind is each.VAR_KEYWORD for each in arguments)
+
+
+def _step_limit(spec: Any) -> int | None:
+    """`make_vec` leaves the registered limit in its spec, and the one in force among the spec's kwargs."""
+    limit = getattr(spec, "kwargs", {}).get("max_episode_steps") or getattr(spec, "max_episode_steps", None)
+    return int(limit) if limit and 0 < limit < math.inf else None
 
 
 def _name_of(env: Any) -> str:

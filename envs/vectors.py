@@ -31,17 +31,18 @@ def resets_twice(env: AnyVectorEnv) -> bool:
     )
 
 
-def lane_info(info: Mapping[str, Any], lane: int) -> dict[str, Any]:
-    """One lane's entries in the info of a vector env."""
+def lane_info(info: Mapping[Any, Any], lane: int, width: int) -> dict[Any, Any]:
+    """One lane's entries in the info of a vector env. One without a row for each lane is shared by all."""
     found = {}
     for key, values in info.items():
-        is_flag = key.startswith("_") and key[1:] in info
+        is_flag = isinstance(key, str) and key.startswith("_") and key[1:] in info
         if is_flag or (f"_{key}" in info and not info[f"_{key}"][lane]):
             continue
         if isinstance(values, Mapping):
-            found[key] = lane_info(values, lane)
+            found[key] = lane_info(values, lane, width)
         else:
-            found[key] = values[lane] if isinstance(values, list | tuple) or np.ndim(values) else values
+            is_listed = isinstance(values, list | tuple) or np.ndim(values)
+            found[key] = values[lane] if is_listed and len(values) == width else values
     return found
 
 

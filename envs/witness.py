@@ -29,7 +29,7 @@ class Witness:
     def verdict(self) -> str | None:
         """What went differently the second time, if anything. Every lane must be vacant."""
         try:
-            if self.lane not in self._lanes.vacancies() or self._repeats():
+            if self._repeats():
                 return None
         except LaneError:
             pass  # it did not raise the first time
@@ -41,7 +41,7 @@ class Witness:
 
     def _repeats(self) -> bool:
         lanes = self._lanes
-        lanes.start([self.lane], [self._seed])
+        lanes.start(lanes.ready([self.lane]), [self._seed])
         if not same(self._start, snapshot(lanes.obs, self.lane)):
             return False
         for action, seen in self._steps:

@@ -48,9 +48,9 @@ class Lanes(ABC):
         self.active: Indices = np.flatnonzero(self.busy)
         self.rows: Rows = self.active  # the active lanes as an index: a slice, which is faster, if all are
 
-    def vacancies(self) -> list[int]:
-        """The lanes in which an episode can start now. There is one at least if none is active."""
-        return np.flatnonzero(~self.busy).tolist()
+    def ready(self, vacant: list[int]) -> list[int]:
+        """Those of some vacant lanes in which an episode can start now: one at least, if none is active."""
+        return vacant
 
     def start(self, lanes: list[int], seeds: list[int]) -> None:
         """Begin an episode in each of these vacant lanes."""

@@ -52,9 +52,12 @@ class ParallelLanes(StockLanes):
     def _step(self, lane: int, actions: dict[Any, Any]) -> tuple[float, bool, bool]:
         env, returns, total = self._stock.envs[lane], self._returns[lane], 0.0
         try:
-            obs, rewards, _, truncations, infos = env.step(actions)
+            obs, rewards, terminations, truncations, infos = env.step(actions)
             self.obs[lane], self._masks[lane] = views(env, obs, infos)
             paid = {str(name): float(np.asarray(reward).item()) for name, reward in rewards.items()}
+            # Hand-written envs often forget to take agents that have ended off their list.
+            over = all(terminations.get(name) or truncations.get(name) for name in env.agents)
+            cut = any(truncations.values())
         except Exception as error:
             raise LaneError.raised(lane, "the env's step", error) from error
         for name in sorted(paid):  # an env's own order may be that of a set, which differs between processes
@@ -63,5 +66,4 @@ class ParallelLanes(StockLanes):
             returns[name] = returns.get(name, 0.0) + paid[name]
             total += paid[name]
         self._last_obs[lane], self._infos[lane] = obs, infos
-        over, cut = not env.agents, any(truncations.values())
         return total, over and not cut, over and cut

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch, Indices, allocate, put
+from policyrunner.envs.errors import close_env
 from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
 from policyrunner.envs.vectors import idle_actions, lane_info
 
@@ -43,8 +44,8 @@ class PoolLanes(Lanes):
         self._all = self._answered = self.active  # the pool's lanes, and those that its last answer was for
         self._info: Mapping[str, Any] = {}
 
-    def vacancies(self) -> list[int]:
-        return [] if len(self.active) else super().vacancies()
+    def ready(self, vacant: list[int]) -> list[int]:
+        return [] if len(self.active) else vacant
 
     def step(self, actions: Batch) -> Outcome:
         pool, active, stepped = self._pool, self.active, self._all
@@ -67,7 +68,7 @@ class PoolLanes(Lanes):
         return Outcome(*outcome)
 
     def info(self, lane: int) -> dict[Any, Any]:
-        return lane_info(self._info, int(np.searchsorted(self._answered, lane)))
+        return lane_info(self._info, int(np.searchsorted(self._answered, lane)), len(self._answered))
 
     def render(self, lane: int) -> Any:
         frames = self._pool.unwrapped.render(env_ids=lane)
@@ -76,7 +77,7 @@ class PoolLanes(Lanes):
     def close(self) -> None:
         pool, self._pool = self._pool, None
         if self._owned and pool is not None:
-            pool.close()
+            close_env(pool)
 
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
         try:

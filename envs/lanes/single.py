@@ -1,9 +1,8 @@
 """Lanes of separate envs, stepped one after another."""
 
-import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,12 @@ from gymnasium import spaces
 
 from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch, allocate, members, misfit, put
-from policyrunner.envs.errors import EnvError
+from policyrunner.envs.errors import EnvError, close_env
 from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
+
+_STEP_RESULT = (
+    "the env's step must return (observation, reward, terminated, truncated, info), as in gymnasium"
+)
 
 
 class Stock:
@@ -39,14 +42,13 @@ class Stock:
         """A lane's episode is over."""
         if not self._reuse:
             env, self.envs[lane] = self.envs[lane], None
-            env.close()
+            close_env(env)
 
     def close(self) -> None:
-        """Close every env that we made, even if closing one fails."""
-        with contextlib.ExitStack() as stack:
-            while self._make and self.envs:
-                if (env := self.envs.pop()) is not None:
-                    stack.callback(env.close)
+        """Close every env that we made."""
+        while self._make and self.envs:
+            if (env := self.envs.pop()) is not None:
+                close_env(env)
 
 
 def _core(env: Any) -> Any:
@@ -59,18 +61,15 @@ class StockLanes(Lanes):
     def __init__(self, stock: Stock, obs: Batch) -> None:
         super().__init__(len(stock.envs), obs)
         self._stock = stock
-        self._infos: list[dict[Any, Any]] = [{} for _ in stock.envs]
+        self._infos: list[Any] = [{} for _ in stock.envs]
 
     def stop(self, lanes: list[int]) -> None:
         super().stop(lanes)
         for lane in lanes:
-            try:
-                self._stock.release(lane)
-            except Exception as error:
-                raise LaneError.raised(lane, "closing the env", error) from error
+            self._stock.release(lane)
 
     def info(self, lane: int) -> dict[Any, Any]:
-        return self._infos[lane]
+        return dict(info) if isinstance(info := self._infos[lane], Mapping) else {}
 
     def render(self, lane: int) -> Any:
         return self._stock.envs[lane].render()
@@ -118,7 +117,11 @@ class SingleLanes(StockLanes):
         lane = lanes[0]
         try:
             for lane, action in zip(lanes, members(actions, len(lanes)), strict=False):
-                obs, reward, ended, cut, info = envs[lane].step(action)
+                result = envs[lane].step(action)
+                try:
+                    obs, reward, ended, cut, info = result
+                except (ValueError, TypeError):
+                    raise LaneError(lane, _STEP_RESULT) from None
                 store(lane, obs)
                 try:
                     rewards[lane] = reward
@@ -128,7 +131,7 @@ class SingleLanes(StockLanes):
                 if ended or cut:
                     terminated, truncated = terminated.copy(), truncated.copy()
                     terminated[lane], truncated[lane] = bool(ended), bool(cut)
-                elif had_masks or (masked and mask_key in info):
+                elif had_masks or (masked and info and mask_key in info):
                     self._set_masks(lane, masks.find(obs, info, self._mask_methods[lane]))
         except LaneError:
             raise

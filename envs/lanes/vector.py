@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch, Flags, allocate, put, same, take
+from policyrunner.envs.errors import close_env
 from policyrunner.envs.lanes.base import LaneError, Lanes, Outcome
 from policyrunner.envs.vectors import (
     AnyVectorEnv,
@@ -41,20 +42,20 @@ class VectorLanes(Lanes):
         self._resets_twice = resets_twice(env)  # so a lane must take its autoreset before we seed it
         self._fresh = True
 
-    def vacancies(self) -> list[int]:
+    def ready(self, vacant: list[int]) -> list[int]:
         if len(self.active) and not self._refills:
             return []
         if not self._resets_twice:
-            return super().vacancies()
+            return vacant
         try:
             if self._fresh:  # only a step shows which autoresets are pending
                 self._reset_lanes(np.ones(self.width, bool), None)
                 self._step(self._fill(None))
-            if self._ended.all() and not len(self.active):
+            if self._ended[vacant].all() and not len(self.active):
                 self._step(self._fill(None))
         except Exception as error:
-            raise LaneError.raised(0, "the vector env's reset", error) from error
-        return [lane for lane in super().vacancies() if not self._ended[lane]]
+            raise LaneError.raised(vacant[0], "the vector env's reset", error) from error
+        return [lane for lane in vacant if not self._ended[lane]]
 
     def step(self, actions: Batch) -> Outcome:
         try:
@@ -69,7 +70,7 @@ class VectorLanes(Lanes):
         return Outcome(rewards[self.rows], terminated[self.rows], truncated[self.rows])
 
     def info(self, lane: int) -> dict[Any, Any]:
-        info = lane_info(self._info, lane)
+        info = lane_info(self._info, lane, self.width)
         final: dict[str, Any] | None = info.get("final_info") if self._ended[lane] else None
         return info if final is None else final
 
@@ -84,7 +85,7 @@ class VectorLanes(Lanes):
 
     def close(self) -> None:
         if self._owned:
-            self._env.close()
+            close_env(self._env)
 
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
         by_lane = dict(zip(lanes, seeds, strict=True))
@@ -105,22 +106,33 @@ class VectorLanes(Lanes):
             )
         put(self.obs, chosen, take(obs, chosen))
         if self._read_masks:
-            found = self._read_masks(obs, info)
+            found = self._read_masks(obs, self._merged(info))
             self._set_masks(chosen, None if found is None else found[chosen])
         self._fresh = False
         if not self._resets_twice:
             self._ended[chosen] = False
 
     def _step(self, actions: Batch) -> Outcome:
-        obs, rewards, terminated, truncated, self._info = self._env.step(actions)
+        obs, rewards, terminated, truncated, info = self._env.step(actions)
+        self._info = self._merged(info)
         put(self.obs, slice(None), obs)
         if self._read_masks:
             self._set_masks(slice(None), self._read_masks(obs, self._info))
         outcome = Outcome(np.asarray(rewards), np.asarray(terminated, bool), np.asarray(truncated, bool))
-        if outcome.rewards.shape != (self.width,):
-            raise ValueError(f"rewards of shape {outcome.rewards.shape}, not one for each env")
+        for name, part in zip(outcome._fields, outcome, strict=True):
+            if part.shape != (self.width,):
+                raise ValueError(f"{name} of shape {part.shape}, not one for each env")
         self._ended = outcome.terminated | outcome.truncated
         return outcome
+
+    def _merged(self, info: Any) -> Mapping[str, Any]:
+        """Infos as gymnasium merges them, also if they come as a list, as from its `DictInfoToList`."""
+        if isinstance(info, Mapping):
+            return info
+        merged: dict[str, Any] = {}
+        for lane, entries in enumerate(info or ()):
+            merged = self._env._add_info(merged, entries, lane)
+        return merged
 
     def _fill(self, actions: Batch | None) -> Batch:
         """Actions for all lanes: a legal one for each that idles."""

@@ -116,7 +116,7 @@ class VectorHost(Rule, VectorWrapper):
             rewards[live] += paid[live]
             terminated[live], truncated[live] = ended[live], cut[live]
             for lane in np.flatnonzero(live & (ended | cut | (step == self._steps - 1))).tolist():
-                infos[lane] = lane_info(info, lane)
+                infos[lane] = lane_info(info, lane, self._width)
                 put(last, lane, infos[lane].get("final_obs", take(obs, lane)))
                 infos[lane] = infos[lane].get("final_info", infos[lane])
             live &= ~(ended | cut)

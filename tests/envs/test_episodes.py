@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import policyrunner as pr
 from policyrunner.envs.errors import EpisodeError
-from tests.envs.toys import PAIR, Countdown, counter, episodes, linear, steady
+from tests.envs.toys import PAIR, VECTORS, Countdown, counter, episodes, linear, steady
 
 
 def alone(value):
@@ -23,6 +23,13 @@ def test_the_scheduled_episodes_count_and_not_the_first_to_finish(source_of, see
     assert [(each.seed, each.length) for each in played] == [(seed, 100 if seed % 2 else 1) for seed in seeds]
     assert [each.total_reward for each in played] == [each.length for each in played]
     assert not any(each.note for each in played)
+
+
+@pytest.mark.parametrize("source_of", VECTORS, indirect=True)
+def test_lanes_whose_envs_differ_get_equal_shares(source_of):
+    env = source_of([functools.partial(Countdown, (length,)) for length in (1, 100, 7)])
+    played = episodes(steady(), env, range(3 * env.num_envs + 1))
+    assert [each.length for each in played] == [1, 100, 7][: env.num_envs] * 3 + [1]
 
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
@@ -145,8 +152,11 @@ class Unseeded(Countdown):
 
 
 def test_the_result_says_so_where_seeds_cannot_hold(source_of):
-    (note,) = pr.evaluate(steady(), source_of(Unseeded), episodes=4).notes
+    *others, note = pr.evaluate(steady(), source_of(Unseeded), episodes=4).notes
     assert ("cannot seed" if "native" in source_of.kind else "ignores its seed") in note
+    # What an env remembers may show only late in some episodes, as with BipedalWalker, so reuse is told.
+    reused = not source_of.kind.startswith("native") and source_of.kind not in ("factory", "pettingzoo")
+    assert [other.partition(":")[0] for other in others] == ["envs were reused"] * reused
 
 
 class Forbidding(Countdown):

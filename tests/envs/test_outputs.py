@@ -117,6 +117,7 @@ def test_the_command_line_films_the_worst_episode(tmp_path):
         (Painted, {"video": "absent/a.mp4"}, "does not exist"),
         (Painted, {"video": "a.mp4", "video_episodes": 100}, "a seed from 0 to 99"),
         (Painted(), {"video": "a.mp4"}, "render_mode='rgb_array'"),
+        (lambda: Painted(), {"video": "a.mp4"}, "render_mode='rgb_array'"),
         (Countdown, {"video": "a.mp4"}, "draws no pictures"),
         (type("Blank", (Painted,), {"render": lambda self: None}), {"video": "a.mp4"}, "render gave"),
         (Countdown, {"record": "a.csv"}, r"\.npz"),

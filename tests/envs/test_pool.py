@@ -27,7 +27,7 @@ def length_alone(seed):
 def test_each_episode_is_a_pool_of_one_with_its_seed(wrappers):
     expected = [length_alone(seed) for seed in range(3, 11)]
     source = EnvSource("envpool:CartPole-v1", wrappers=wrappers)
-    assert source.repeatable
+    assert not source.notes
     for lanes in (1, 3, 32):
         played = episodes(BALANCER, source, range(3, 11), lanes=lanes, info_keys=["elapsed_step"])
         assert [each.total_reward for each in played] == [each.length for each in played] == expected

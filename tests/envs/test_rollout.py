@@ -55,6 +55,14 @@ def test_an_env_without_a_limit_gets_the_default_cap(monkeypatch):
     assert (limited.length, limited.ending) == (200, "truncated")
 
 
+@pytest.mark.filterwarnings("ignore:.*out of date")
+@pytest.mark.parametrize("mode", ["sync", "vector_entry_point"])
+def test_a_vector_envs_raised_limit_is_not_capped_at_the_registered_one(mode):
+    env = gym.make_vec("CartPole-v0", 1, vectorization_mode=mode, max_episode_steps=210)
+    (played,) = episodes(linear([0, 0.1], [0, 0.3], [0, 3], [0, 1]), env, [0])
+    assert (played.length, played.ending) == (210, "truncated")
+
+
 class Grudging(Countdown):
     """Pays more in each episode, whatever its seed."""
 
@@ -108,6 +116,15 @@ def test_envs_are_closed_once_however_the_rollout_ends(reuse_envs, vector):
     assert {env.closed for env in made} == {1}
 
 
+@pytest.mark.parametrize("reuse_envs", [False, True])
+def test_an_env_that_fails_to_close_costs_no_score_and_hides_no_error(reuse_envs):
+    env = type("Odd", (Failing,), {"close": lambda self: self.viewer})
+    with pytest.warns(pr.PolicyRunnerWarning, match="closing an env failed with AttributeError"):
+        assert pr.evaluate(steady(), env, 2, reuse_envs=reuse_envs).returns.tolist() == [3, 3]
+    with pytest.warns(pr.PolicyRunnerWarning), pytest.raises(EpisodeError, match="ZeroDivisionError"):
+        pr.evaluate(steady(), env, 4, reuse_envs=reuse_envs)
+
+
 def test_the_callers_envs_stay_open():
     made, make = tracked()
     envs = [make(), SyncVectorEnv([make] * 2), gym.vector.VectorWrapper(SyncVectorEnv([make] * 2))]
@@ -148,7 +165,7 @@ def test_gymnasiums_native_cartpole_plays_whole_episodes():
         ({"reset": lambda self: None}, "reset failed with TypeError"),
         ({"pay": lambda self, action: [1, 2]}, r"the reward is \[1, 2\]"),
         ({"pay": lambda self, action: None}, "the reward is"),
-        ({"step": lambda self, action: (np.zeros(2), 0, False, {})}, "step failed with ValueError"),
+        ({"step": lambda self, action: (np.zeros(2), 0, False, {})}, r"must return \(observation, reward, "),
         (
             {"observation_space": spaces.Box(0, 9, (2,), int), "observe": lambda self: [0.5, 1]},
             "holds fractions",
@@ -158,6 +175,32 @@ def test_gymnasiums_native_cartpole_plays_whole_episodes():
 def test_an_env_that_breaks_the_interface_is_named(change, message):
     with pytest.raises(EpisodeError, match=f"seed 7, step 0: .*{message}"):
         episodes(steady(), type("Odd", (Countdown,), change), [7])
+
+
+@pytest.mark.parametrize(
+    ("info", "success"),
+    [
+        (None, None),
+        ({"success": np.float32([1])}, True),
+        ({"success": np.nan}, None),
+        ({"success": {"reach": False}}, None),
+        ({"success": [1, [0]]}, None),
+    ],
+)
+def test_only_one_number_tells_of_success(info, success):
+    env = type("Odd", (Countdown,), {"step": lambda self, action: (*Countdown.step(self, action)[:4], info)})
+    (played,) = episodes(steady(), env, [0])
+    assert (played.length, played.success) == (3, success)
+
+
+def test_a_vector_envs_info_may_hold_what_all_lanes_share():
+    class Logging(gym.vector.VectorWrapper):
+        def step(self, actions):
+            *outcome, info = self.env.step(actions)
+            return *outcome, {**info, "goal": np.int64([4, 2]), 7: []}
+
+    played = episodes(steady(), Logging(SyncVectorEnv([Countdown] * 3)), range(3), info_keys=["goal", "time"])
+    assert [each.info for each in played] == [{"goal": [4, 2], "time": 3}] * 3
 
 
 def test_a_reward_may_be_an_array_of_one():

@@ -26,6 +26,7 @@ from tests.support.models import model
         ("Qqqqqq-v0", {}, "MODULE:ID"),
         ("", {}, "no env has this id"),
         ("absent_module:Thing-v0", {}, "no module 'absent_module'.*PYTHONPATH"),
+        ("./mine.py:Thing-v0", {}, "no module's name; write the file"),
         ("CartPole-v1", {"env_kwargs": {"gravity": 1}}, "unexpected keyword argument 'gravity'"),
         ("CartPole-v1", {"env_kwargs": ["g=1"]}, "expected a dict"),
         ("CartPole-v1", {"wrappers": ["gymnasium.wrappers:Timelimit"]}, "did you mean 'TimeLimit'"),
@@ -59,11 +60,14 @@ def test_a_missing_extra_names_its_install_line(monkeypatch, env, module):
         EnvSource(env)
 
 
-def test_a_module_prefix_registers_an_id_or_names_a_factory(tmp_path, monkeypatch):
+def test_a_module_in_the_working_folder_registers_an_id_or_names_a_factory(tmp_path, monkeypatch):
     (tmp_path / "my_envs.py").write_text(
         "import gymnasium\ngymnasium.register('Mine-v0', 'tests.envs.toys:Countdown', max_episode_steps=4)"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    EnvSource("gymnasium:CartPole-v1")
+    assert str(tmp_path) not in sys.path
     kwargs = {"lengths": [6]}
     assert episodes(steady(), EnvSource("my_envs:Mine-v0", env_kwargs=kwargs), [0])[0].length == 4
     assert episodes(steady(), EnvSource("tests.envs.toys:Countdown", env_kwargs=kwargs), [0])[0].length == 6
@@ -102,6 +106,7 @@ def test_values_are_literals_or_text():
     pairs = ["a=1", "b = -2.5", "c=False", "d=false", "e=None", "f=8x8", "g=[1, 'x']", "h=a=b", "i='1'", "j="]
     values = [1, -2.5, False, False, None, "8x8", [1, "x"], "a=b", "1", ""]
     assert parse_kwargs(pairs) == dict(zip("abcdefghij", values, strict=True))
+    assert parse_kwargs(['k={"on": true, "low": -inf}']) == {"k": {"on": True, "low": -np.inf}}
 
 
 @pytest.mark.parametrize("pair", ["g", "=1", "a b=1", "a=[1, 2", "a=[open('x')]"])

@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env
 
 import policyrunner as pr
 from policyrunner.envs.wrappers import SingleAgentEnv
-from tests.envs.toys import Countdown, Shifts, counter, linear, steady
+from tests.envs.toys import Countdown, Parallel, Shifts, counter, linear, steady
 from tests.support import cli
 
 RPS = "pettingzoo:classic/rps-v2"
@@ -21,6 +21,15 @@ def test_memory_is_kept_for_each_agent_as_they_come_and_go(lanes):
     # red_1 leaves after two steps, and counts from 1 again on its return.
     assert result.agent_returns == {"red_0": [21] * 4, "red_1": [3 + 3] * 4, "blue": [6] * 4}
     assert (result.returns.tolist(), result.lengths.tolist(), result.notes) == ([33] * 4, [6] * 4, [])
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_an_episode_ends_though_its_env_keeps_ended_agents_on_its_list(ending):
+    class Forgetful(Parallel):
+        agents = property(lambda self: ["solo"], lambda self, _: None)
+
+    result = pr.evaluate(steady(), lambda: Forgetful(Countdown(ending=ending)), 2, max_steps=9)
+    assert (result.returns.tolist(), result.endings) == ([3, 3], [ending] * 2)
 
 
 def test_a_name_comes_before_a_pattern():

@@ -107,7 +107,7 @@ def assert_same(ours, theirs):
     for mine, expected in zip(ours[:-1], theirs[:-1], strict=True):
         np.testing.assert_array_equal(mine, expected)
     for lane in range(3):
-        mine, expected = lane_info(ours[-1], lane), lane_info(theirs[-1], lane)
+        mine, expected = (lane_info(each[-1], lane, 3) for each in (ours, theirs))
         assert data_equivalence(mine, expected), (mine, expected)
 
 
@@ -139,7 +139,8 @@ def test_a_vector_wrapper_equals_a_vector_of_single_wrappers(name, mode):
 def test_a_wrapped_vector_env_can_be_evaluated(mode):
     envs = SyncVectorEnv([functools.partial(Countdown, (1, 4, 6))] * 2, autoreset_mode=mode)
     result = pr.evaluate(counter(), wrappers.vector.RepeatAction(envs, 3), 6)
-    assert (result.returns.tolist(), result.notes) == ([1, 3 + 2, 3 + 6] * 2, [])
+    assert result.returns.tolist() == [1, 3 + 2, 3 + 6] * 2
+    assert [note.partition(":")[0] for note in result.notes] == ["envs were reused"]
 
 
 def test_advice_is_for_the_observation_beside_it_and_obeys_masks():

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 
 import policyrunner as pr
 from policyrunner.envs.players import player_for
@@ -148,17 +148,18 @@ class Native(gym.vector.VectorWrapper):
 
 
 def _vector(kind, mode, wrap=lambda env: env, width=3, **options):
-    return lambda make: wrap(kind([make] * width, autoreset_mode=mode, **options))
+    def build(make):
+        makers = make[:width] if isinstance(make, list) else [make] * width
+        return wrap(kind(makers, autoreset_mode=mode, **options))
+
+    return build
 
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 
-# From a factory of single envs to each kind of source.
-SOURCES = {
-    "factory": lambda make: make,
-    "env": lambda make: make(),
+# From a factory of single envs, or a list with one for each lane, to each kind of vector env.
+VECTORS = {
     "sync": _vector(SyncVectorEnv, NEXT),
-    "factory of vectors": lambda make: lambda: SyncVectorEnv([make] * 3),
     **{f"async {mode.name}": _vector(AsyncVectorEnv, mode, width=2) for mode in AutoresetMode},
     "async without shared memory": _vector(AsyncVectorEnv, NEXT, width=2, shared_memory=False),
     **{
@@ -166,7 +167,14 @@ SOURCES = {
         for mode in AutoresetMode
     },
     "wrapped, refusing partial resets": _vector(SyncVectorEnv, NEXT, RecordEpisodeStatistics, copy=False),
+    "wrapped, with infos in a list": _vector(SyncVectorEnv, SAME, DictInfoToList),
     **{f"native {mode.name}": _vector(SyncVectorEnv, mode, Native) for mode in (NEXT, SAME)},
+}
+SOURCES = {
+    **VECTORS,
+    "factory": lambda make: make,
+    "env": lambda make: make(),
+    "factory of vectors": lambda make: lambda: SyncVectorEnv([make] * 3),
     "pettingzoo": lambda make: lambda: Parallel(make()),
 }
 
