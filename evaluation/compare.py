@@ -1,7 +1,7 @@
 """Is a candidate really better than the baseline?"""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,7 @@ class Comparison:
 
 def compare(
     baseline: ModelLike | Agent,
-    candidates: ModelLike | Agent | Sequence[ModelLike | Agent],
+    candidates: ModelLike | Agent | Iterable[ModelLike | Agent],
     env: EnvLike,
     episodes: int = 100,
     *,
@@ -93,7 +93,7 @@ def compare(
     """
     check_share("confidence", confidence)
     seeds, runner = schedule(episodes, seed), Runner(workers, timeout, progress)
-    policies = [baseline, *(candidates if isinstance(candidates, list | tuple) else [candidates])]
+    policies = [baseline, *_listed(candidates)]
     if len(policies) < 2:
         raise UsageError("there is no candidate to compare with the baseline; give at least one")
     source = EnvSource(env, env_kwargs=env_kwargs, wrappers=wrappers, atari=atari)
@@ -113,6 +113,11 @@ def compare(
     ]
     (name, first), *others = zip(_names(jobs), (runner.run(job, seeds) for job in jobs), strict=True)
     return Comparison(name, first, contrast(first, dict(others), confidence), confidence)
+
+
+def _listed(candidates: Any) -> list[Any]:
+    is_one = isinstance(candidates, str | bytes | bytearray | memoryview | Mapping)
+    return list(candidates) if isinstance(candidates, Iterable) and not is_one else [candidates]
 
 
 def _for_each(normalize: Any, count: int) -> list[Any]:

@@ -13,8 +13,9 @@ from policyrunner.envs.source import EnvLike, EnvSource, Wrapper
 from policyrunner.envs.video import Video
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.workers.job import Job
-from policyrunner.evaluation.workers.running import Runner
+from policyrunner.evaluation.workers.running import Interrupted, Runner
 from policyrunner.policies.files import PathLike, as_path
+from policyrunner.tensors.errors import warn
 
 
 def evaluate(
@@ -98,7 +99,17 @@ def evaluate(
     finally:
         if recorder:  # the episodes that finished are worth having, whatever stopped the others
             recorder.save()
+    for key in info_keys:
+        if key not in result.info:
+            warn(f"{source.name}: no episode's last info has {key!r}, so the result has no such column")
     if film:
-        shown = film.save(dict(zip(result.seeds.tolist(), result.returns.tolist(), strict=True)), max_steps)
+        shown = _save(film, result, max_steps)
         result.notes.append(f"{video} shows seed{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}")
     return result
+
+
+def _save(film: Video, result: Result, max_steps: int | None) -> list[int]:
+    try:
+        return film.save(dict(zip(result.seeds.tolist(), result.returns.tolist(), strict=True)), max_steps)
+    except KeyboardInterrupt:
+        raise Interrupted(result) from None

@@ -23,9 +23,7 @@ def test_a_policy_differs_from_itself_by_exactly_nothing():
 
 
 def test_candidates_get_corrected_paired_intervals_and_their_widest_seeds():
-    comparison = pr.compare(
-        echo(0.5), [echo(0.51), echo(0.0)], env=Echo, episodes=12, seed=5, backend="numpy"
-    )
+    comparison = pr.compare(echo(0.5), map(echo, [0.51, 0.0]), env=Echo, episodes=12, seed=5, backend="numpy")
     better, worse = comparison.candidates
     assert (better.verdict, worse.verdict) == ("better", "worse")
     ours, theirs = worse.result.returns, comparison.baseline.returns

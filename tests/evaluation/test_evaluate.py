@@ -95,7 +95,9 @@ def test_a_result_keeps_what_the_env_said_and_where_it_came_from():
 
 def test_an_info_key_that_never_appears_is_told():
     with pytest.warns(pr.PolicyRunnerWarning, match="last info has 'step'"):
-        assert list(pr.evaluate(echo(), Echo, 1, info_keys=["step", "steps"], backend="numpy").info) == ["steps"]
+        assert list(pr.evaluate(echo(), Echo, 1, info_keys=["step", "steps"], backend="numpy").info) == [
+            "steps"
+        ]
 
 
 def test_an_env_that_ignores_its_seed_is_noted():
