@@ -91,7 +91,9 @@ def _checked(values: ArrayLike, statistic: str) -> Floats:
 
 
 def _deviation(sample: Floats) -> float:
-    return math.sqrt(np.square(sample - mean(sample)).sum() / (sample.size - 1))
+    offsets = sample - mean(sample)
+    scale = float(np.abs(offsets).max()) or 1.0  # the returns of a simulation that blew up overflow a square
+    return scale * math.sqrt(np.square(offsets / scale).sum() / (sample.size - 1))
 
 
 def _student(sample: Floats, centre: float, confidence: float) -> tuple[float, float]:

@@ -1,7 +1,8 @@
 """What to play: everything about an evaluation but its seeds."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from policyrunner.envs.loop import check_stepping
@@ -9,6 +10,7 @@ from policyrunner.envs.players import Policies, describe, player_for
 from policyrunner.envs.rollout import Episode, Step, play
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.team import Player
+from policyrunner.evaluation.result_rows import plain
 from policyrunner.evaluation.workers.versions import versions
 from policyrunner.tensors.errors import UsageError
 
@@ -60,7 +62,7 @@ class Job:
 
     def play(self, seeds: Sequence[int]) -> Iterator[Episode]:
         """Play an episode for each seed in this process, and yield each as it finishes."""
-        return play(
+        episodes = play(
             self.agent,
             self.source,
             seeds,
@@ -70,6 +72,9 @@ class Job:
             info_keys=self.info_keys,
             observers=self.observers,
         )
+        with contextlib.closing(episodes):
+            for episode in episodes:  # an env's own objects may not be able to leave this process
+                yield replace(episode, info=plain(episode.info)) if episode.info else episode
 
     def provenance(self) -> dict[str, Any]:
         """All that decides the returns, as plain data. Lanes and workers do not."""

@@ -19,11 +19,10 @@ def command(
             metavar="FILE", help="Where episodes are stored.", show_default="the plan's, or PLAN.sqlite"
         ),
     ] = None,
-    workers: options.Workers = None,
-    ray: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="Play on this running Ray cluster: HOST:PORT or auto."),
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Processes to play on.", show_default="every core")
     ] = None,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:
     """Score many checkpoints in many envs. Run again, it plays only what is missing.

@@ -18,6 +18,12 @@ def test_the_mean_has_students_interval():
     assert interval(SAMPLE, confidence=0.9) == pytest.approx(tuple(expected))
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_an_interval_scales_with_returns_whose_squares_no_float_holds(scale):
+    expected = np.array(scipy.stats.ttest_1samp([1, 2, 6], 0).confidence_interval())
+    assert np.array(interval([scale, 2 * scale, 6 * scale])) / scale == pytest.approx(expected)
+
+
 def test_the_median_has_the_binomial_interval():
     assert interval(SAMPLE, "median") == tuple(scipy.stats.quantile_test(SAMPLE).confidence_interval())
 

@@ -1,0 +1,54 @@
+import threading
+
+import cloudpickle
+import gymnasium as gym
+import pytest
+from gymnasium.envs.registration import EnvSpec
+
+import policyrunner as pr
+from policyrunner.envs.source import EnvSource
+from policyrunner.evaluation.workers.job import Job
+from tests.evaluation.sweeps import toy
+from tests.evaluation.sweeps.plans import checkpoint, returns
+
+
+def register(monkeypatch):
+    """As a notebook would: no other process can import this class, or knows its id."""
+
+    class Own(toy.Toy):
+        def step(self, action):
+            return *super().step(action)[:4], {"lock": threading.Lock()}
+
+    monkeypatch.setitem(gym.registry, "Own-v0", EnvSpec("Own-v0", Own, kwargs={"gain": 3}))
+
+
+def test_a_process_with_threads_shares_an_env_that_only_it_has_registered(tmp_path, monkeypatch):
+    register(monkeypatch)
+    model, options = checkpoint(tmp_path / "a.onnx", 1), {"backend": "numpy", "info_keys": ["lock"]}
+    threading.Thread(target=(done := threading.Event()).wait).start()
+    try:
+        result = pr.evaluate(model, "Own-v0", 3, timeout=60, **options)
+    finally:
+        done.set()
+    assert result.returns.tolist() == returns(range(3), 1, gain=3)
+    assert "lock" in result.info["lock"][0]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:gymnasium")
+def test_a_job_carries_the_id_that_its_factory_uses(tmp_path, monkeypatch):
+    register(monkeypatch)
+    source = EnvSource(lambda: gym.make("Own-v0"))
+    pickled = cloudpickle.dumps(Job.build(checkpoint(tmp_path / "a.onnx", 1), source, backend="numpy"))
+    del gym.registry["Own-v0"]
+    (episode,) = cloudpickle.loads(pickled).play([4])
+    assert [episode.total_reward] == returns([4], 1, gain=3)
+
+
+def test_the_provenance_has_the_release_of_a_wrappers_package(tmp_path, monkeypatch):
+    (metadata := tmp_path / "own_envs-4.2.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: own-envs\nVersion: 4.2\n")
+    (tmp_path / "own_envs.py").write_text("def wrap(env): return env")
+    monkeypatch.syspath_prepend(tmp_path)
+    source = EnvSource(toy.ID, wrappers=["own_envs:wrap"])
+    job = Job.build(checkpoint(tmp_path / "a.onnx", 1), source, backend="numpy")
+    assert job.provenance()["versions"]["own-envs"] == "4.2"
