@@ -59,16 +59,24 @@ class Binding:
         self._batched = [p for p in (*self.inputs.values(), *self.outputs.values()) if p.batch is not None]
         self._calls: dict[int, Callable[[], object]] = {}
         self._scratch: list[Array] = []
-        self._capacity = self.batch = -1
-        self.resize(batch)
+        self._capacity = 0
+        self._move_to(batch)
 
     def resize(self, batch: int) -> None:
         """Change the batch size, keeping the rows that stay. Fetch `data` and `run` again afterwards.
 
-        Nothing is allocated unless the batch is larger than any before.
+        Nothing is allocated unless the batch is larger than any before. If it fails, the size stays.
         """
         if batch == self.batch:
             return
+        try:
+            self._move_to(batch)
+        except BaseException:  # some tensors may have moved, and `run` would read the memory that they left
+            self._calls.clear()
+            self._move_to(self.batch)
+            raise
+
+    def _move_to(self, batch: int) -> None:
         if not self._batched and batch != 1:
             raise ShapeError("this model has no batch axis, since its rows depend on each other; use batch=1")
         for proxy in self._batched:

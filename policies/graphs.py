@@ -94,7 +94,7 @@ def spec_of(value: ir.Value) -> TensorSpec:
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
     """The bodies and branches of a node."""
-    for found in node.attributes.values():
+    for found in node.attributes.data.values():  # asked very often; the wrapper's own views are slow
         if found.type == ir.AttributeType.GRAPH:
             yield found.value
         elif found.type == ir.AttributeType.GRAPHS:

@@ -13,7 +13,7 @@ from onnx_ir.passes import common
 
 from policyrunner.policies.diagnostics import Diagnostic, Level
 from policyrunner.policies.errors import LimitError, ModelError
-from policyrunner.policies.graphs import ORDINARY_TYPES, constant, describe, operator_name, reads, schema_of
+from policyrunner.policies.graphs import ORDINARY_TYPES, constant, describe, operator_name, schema_of
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.measure import check_size
 from policyrunner.policies.passes.precision import store_weights, use_activations
@@ -127,19 +127,12 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
 
 def _check_links(model: ir.Model) -> None:
     """Every value that is read must come from somewhere."""
-    graph = model.graph
-    known = {
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(value for node in graph for value in node.outputs),
-    }
-    for node in graph:
-        for value in reads(node):
-            if value not in known:
-                raise ModelError(
-                    f"{describe(node)} reads {value.name!r}, which nothing provides; export again"
-                )
-    for name, count in Counter(value.name for value in graph.inputs).items():
+    for graph in model.graphs():
+        for value in (*(value for node in graph for value in node.inputs), *graph.outputs):
+            if value and not (value.producer() or value.is_graph_input() or value.is_initializer()):
+                reader = next(map(describe, value.consumers()), "a subgraph")
+                raise ModelError(f"{reader} reads {value.name!r}, which nothing provides; export again")
+    for name, count in Counter(value.name for value in model.graph.inputs).items():
         if count > 1 or not name:
             raise ModelError(f"input {name!r} is unnamed or listed twice; export the model again")
 

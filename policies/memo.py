@@ -20,7 +20,7 @@ class Memo(Generic[Answer]):
 
     def ask(self, node: ir.Node, compute: Callable[[], Answer], *facts: Hashable) -> Answer:
         """What `compute` gives, or gave for a like node. `facts` are whatever else the answer depends on."""
-        if any(found.type in _GRAPHS for found in node.attributes.values()):
+        if any(found.type in _GRAPHS for found in node.attributes.data.values()):
             return compute()
         key = (_kind(node), facts)
         if (answer := self._answers.get(key)) is None:
@@ -35,7 +35,7 @@ def _kind(node: ir.Node) -> Hashable:
         ir.serde.serialize_attribute(found).SerializeToString()
         if found.type in _MESSAGES
         else (name, found.type, repr(found.value))
-        for name, found in node.attributes.items()
+        for name, found in node.attributes.data.items()
     ]
     types = [
         value and (value.dtype if isinstance(value.type, ir.TensorType) else repr(value.type))

@@ -163,8 +163,8 @@ class Policy:
         """The imported graph, in the shapes that the file declares. Read it, but do not change it."""
         if not self.options.optimize:
             return self._imported.model
-        model = self._imported.model.clone()
         with blaming(self.name):
+            model = self._imported.model.clone()
             try:
                 fold(model, self._prober.limits, keep_compact=True)
             except LimitError:
@@ -256,6 +256,8 @@ def load(
         limits: Bounds on the model's size and loops.
     """
     limits = limits or Limits.from_environment()
+    if not isinstance(limits, Limits):
+        raise UsageError(f"limits={limits!r}: give a Limits, such as Limits(nodes=500_000)")
     importing = ImportOptions(outputs, metadata, weights, activations, limits)
     source = model.source if isinstance(model, Policy) else read_source(model, limits)
     policy = Policy(source, Options(backend, threads, providers, functions, seed, optimize, importing))

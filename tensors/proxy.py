@@ -223,7 +223,12 @@ class TensorProxy(np.lib.mixins.NDArrayOperatorsMixin):
         old, old_buffer, axis = self._data, self._buffer, self.spec.batch_axis or 0
         nbytes = math.prod(shape) * self.dtype.itemsize
         if self._buffer is None or self._buffer.size < nbytes:
-            self._buffer = self._allocator.allocate(nbytes)
+            try:
+                self._buffer = self._allocator.allocate(nbytes)
+            except (MemoryError, ValueError):  # numpy raises the second for sizes that no machine has
+                raise UsageError(
+                    f"tensor {self.name!r}: there is no memory for the shape {shape}; use a smaller batch"
+                ) from None
         self._data = new = self._buffer[:nbytes].view(self.dtype).reshape(shape)
         if old is None:
             new[...] = 0

@@ -3,7 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -63,6 +63,8 @@ def choose(
     """The preference list follows from `load`'s options and from what is installed, never from timing."""
     if type(threads) is not int or threads < 1:
         raise UsageError(f"threads={threads!r}: give a whole number from 1 up")
+    if functions and not (isinstance(functions, Mapping) and all(map(callable, functions.values()))):
+        raise UsageError(f"functions={functions!r}: give a dict from operators' names to functions")
     wanted = list(backend) if isinstance(backend, list | tuple) else [backend]
     if not wanted or not all(isinstance(item, str | Backend) for item in wanted):
         raise UsageError(f"backend={backend!r}: give a name, a Backend, or a list of those")

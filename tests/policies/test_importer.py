@@ -147,6 +147,10 @@ def test_saving_never_overwrites_the_source(tmp_path):
         ("a = Neg(y) y = Add(x, a)", "cycle"),
         ("y = Add(x)", "lacks"),
         ("z = Neg(x)", "'y'"),
+        (
+            "y = If(x) <then_branch = a () => (p) { p = custom.F(x) }, else_branch = b () => (lost) {}>",
+            "'lost'",
+        ),
     ],
 )
 def test_a_malformed_graph(body, message):

@@ -78,6 +78,24 @@ def test_a_binding_follows_its_batch_size(policy):
         binding.inputs["obs"].resize(3)
 
 
+def test_a_binding_survives_a_size_that_is_refused():
+    policy, x = pr.load(MODEL, "numpy", limits=pr.Limits(tensor_bytes=2**16)), normal(2, 4)
+    with pytest.raises(pr.PolicyRunnerError, match="from 0 up"):
+        policy.bind(-1)
+    binding = policy.bind(2)
+    for batch, message in [
+        (1000, "tensor_bytes"),
+        (2**55, "no memory"),
+        (2**70, "no memory"),
+        (0.5, "whole"),
+    ]:
+        with pytest.raises(pr.PolicyRunnerError, match=message):
+            binding.resize(batch)
+        binding.inputs["obs"].copy_from(x)
+        binding.run()
+        np.testing.assert_allclose(binding.outputs["out"].data, expected(x), atol=1e-5, strict=True)
+
+
 def test_a_warm_binding_allocates_no_arrays(policy):
     binding = policy.bind(4096)
     binding.run()
@@ -129,6 +147,8 @@ def test_tracing_shows_every_value():
         ({"backend": "numpy", "providers": ["CPUExecutionProvider"]}, "providers apply"),
         ({"threads": 0}, "threads=0"),
         ({"seed": -1}, "seed=-1"),
+        ({"limits": {"nodes": 5}}, "give a Limits"),
+        ({"functions": abs}, "give a dict"),
         ({"outputs": ["outt"]}, "did you mean 'out'"),
         ({"weights": "int4"}, "float16"),
     ],
