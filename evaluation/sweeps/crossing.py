@@ -73,8 +73,9 @@ class _Crossing:
     def trials(self, models: Models, place: str) -> Iterator[Trial]:
         before = len(self.problems)
         matches: list[Match] = []
+        env_fields = patterns.fields_of(" ".join(models.envs or ()))
         with self.at(f"{place}.path"):
-            if not (matches := patterns.find(patterns.portable(models.path), self.folder)):
+            if not (matches := patterns.find(patterns.portable(models.path), self.folder, env_fields)):
                 raise UsageError(f"no file matches {models.path!r}; paths start at {self.folder}")
         self._check_settings(models, place)
         if len(self.problems) > before:

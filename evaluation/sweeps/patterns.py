@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Match(NamedTuple):
 
     path: Path
     name: str  # the path as the plan would write it
-    family: str  # the same, with `{run}` and `{step}` left open
+    family: str  # the same, with `{run}`, `{step}` and the fields that choose the env left open
     fields: dict[str, str]  # the pattern's own, `dir` (the file's folder) and `stem` (its bare name)
 
 
@@ -58,7 +58,7 @@ def fill(template: str, fields: Mapping[str, str]) -> str:
     return _FIELD.sub(lambda found: fields[found[1]], template)
 
 
-def find(pattern: str, folder: Path) -> list[Match]:
+def find(pattern: str, folder: Path, env_fields: Collection[str] = ()) -> list[Match]:
     """The files that fit a pattern, in natural order (`9` before `10`)."""
     if taken := set(_BUILT_IN).intersection(fields_of(pattern)):
         raise UsageError(f"{{{min(taken)}}} is filled in for every file; call this field something else")
@@ -68,14 +68,14 @@ def find(pattern: str, folder: Path) -> list[Match]:
     expression, names = _expression(pattern), fields_of(pattern)
     paths = glob.glob(_FIELD.sub("?*", pattern), root_dir=folder, recursive=True)
     found = [expression.fullmatch(path.replace(os.sep, "/")) for path in sorted(set(paths), key=_natural)]
-    matches = [_match(fit, names, folder) for fit in found if fit]
+    matches = [_match(fit, names, folder, {"run", "step", *env_fields}) for fit in found if fit]
     return [match for match in matches if not os.path.isdir(match.path)]
 
 
-def _match(fit: re.Match[str], names: list[str], folder: Path) -> Match:
+def _match(fit: re.Match[str], names: list[str], folder: Path, left_open: set[str]) -> Match:
     path, family = Path(os.path.abspath(folder / fit[0])), fit[0]
     for group, name in reversed(list(enumerate(names, 1))):
-        if name in ("run", "step"):
+        if name in left_open:
             family = f"{family[: fit.start(group)]}{{{name}}}{family[fit.end(group) :]}"
     return Match(path, fit[0], family, fit.groupdict() | _built_in(path))
 

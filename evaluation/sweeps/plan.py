@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
@@ -101,8 +101,7 @@ def parse_plan(text: str, where: str) -> Plan:
             read = [_convert(table, kind, f"{key}[{i}].", problems) for i, table in enumerate(tables)]
             data[key] = [section or kind("?") for section in read]
     if isinstance(options := data.get("options"), dict):
-        listed = {key: _listed(value) for key, value in options.items()}
-        data["options"] = _convert(listed, Options, "options.", problems) or Options()
+        data["options"] = _convert(options, Options, "options.", problems) or Options()
     plan = _convert(data, Plan, "", problems)
     if plan is None or problems:
         raise PlanError(where, problems)
@@ -111,6 +110,12 @@ def parse_plan(text: str, where: str) -> Plan:
 
 def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
+
+
+def _takes_list(kind: Any) -> bool:
+    """Wherever a list is expected, one value stands for a list of it."""
+    origin = get_origin(kind)
+    return origin is list or (origin in (Annotated, Union) and _takes_list(get_args(kind)[0]))
 
 
 def _convert(table: object, kind: type[Section], place: str, problems: list[str]) -> Section | None:
@@ -123,7 +128,8 @@ def _convert(table: object, kind: type[Section], place: str, problems: list[str]
     values = {}
     for key, value in table.items():
         try:
-            values[key] = msgspec.convert(value, fields[key].type)
+            wanted = fields[key].type
+            values[key] = msgspec.convert(_listed(value) if _takes_list(wanted) else value, wanted)
         except KeyError:
             problems.append(f"{place}{key}: unknown key; {_remedy(key, kind)}")
         except msgspec.ValidationError as error:

@@ -49,11 +49,15 @@ class Score:
 
 @dataclass(frozen=True)
 class Winner:
-    """The best of an env's candidates. Luck helped to choose it, so `fresh` is the score to quote."""
+    """The best of an env's candidates. Luck helped to choose it, so `fresh` is the score to quote.
+
+    `tied` counts the other candidates with exactly its mean, among which it is just the plan's first.
+    """
 
     selection: Score
     fresh: Score | None
     candidates: int
+    tied: int
 
     def to_dict(self) -> dict[str, Any]:
         """The winner as plain data."""
@@ -61,6 +65,7 @@ class Winner:
             "env": self.selection.entry.env,
             "model": self.selection.entry.model,
             "candidates": self.candidates,
+            "tied": self.tied,
             "selection": self.selection.to_dict(),
             "fresh": self.fresh and self.fresh.to_dict(),
         }
@@ -89,7 +94,9 @@ def winners(store: Store, scores: Iterable[Score]) -> list[Winner]:
     for best, *others in ranked(scores).values():
         if others:
             fresh = score(store, best.entry, best.entry.fresh_seeds)
-            found.append(Winner(best, fresh if fresh.played and fresh.complete else None, 1 + len(others)))
+            rescored = fresh if fresh.played and fresh.complete else None
+            tied = sum(other.mean == best.mean for other in others)
+            found.append(Winner(best, rescored, 1 + len(others), tied))
     return found
 
 
@@ -165,7 +172,8 @@ def _rest(count: int) -> Iterator[str]:
 
 
 def _verdict(winner: Winner) -> Iterator[str]:
-    yield f"  winner of {winner.candidates:,}: {winner.selection.entry.label}"
+    tie = f", the first of {winner.tied + 1:,} with this mean" if winner.tied else ""
+    yield f"  winner of {winner.candidates:,}: {winner.selection.entry.label}{tie}"
     if fresh := winner.fresh:
         yield f"  on {fresh.played:,} fresh seeds: {fresh}"
     else:

@@ -1,6 +1,7 @@
 """Looking at every checkpoint before any is played: its fingerprint, whether it fits, what is assumed."""
 
 import contextlib
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +60,9 @@ def _remarks(entries: Sequence[Entry], earlier: Sequence[Entry]) -> Iterator[str
         return f"{count:,} of {len(entries):,} entries"
 
     notes = Counter(note for entry in entries for note in entry.notes)
-    yield from (f"{share(count)}: {note}" for note, count in notes.most_common(_MOST_WARNINGS))
+    for note, count in notes.most_common(_MOST_WARNINGS):
+        flag = re.search(r"--(set|normalize|contract)\b", note)
+        yield f"{share(count)}: {note}" + (f" (in a plan, `{flag[1]}` under [[models]])" if flag else "")
     if len(notes) > _MOST_WARNINGS:
         yield f"there are {len(notes) - _MOST_WARNINGS:,} more such notes; --json and the report list them"
     if unfit := [entry for entry in entries if entry.failure]:

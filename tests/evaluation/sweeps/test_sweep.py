@@ -57,7 +57,7 @@ def test_paths_give_runs_steps_envs_and_each_checkpoints_statistics(tmp_path, mo
     models = {
         "path": r"my logs\{env}_{run}\é_{step}.onnx",
         "normalize": r"{dir}\norm_{step}.npz",
-        "envs": ["{env}"],
+        "envs": "{env}",
     }
     envs = [
         {"id": toy.ID, "name": "one"},
@@ -69,13 +69,13 @@ def test_paths_give_runs_steps_envs_and_each_checkpoints_statistics(tmp_path, mo
         pr.sweep(plan)
     expected = [
         (
-            f"my logs/{env}_{{run}}/é_{{step}}.onnx",
+            "my logs/{env}_{run}/é_{step}.onnx",
             str(run),
             step,
             seed,
             *returns([seed], run - step, gain=gain),
         )
-        for env, run, step, gain, seeds in [("one", 1, 10, 1, 3), ("one", 2, 20, 1, 3), ("two", 3, 30, 2, 2)]
+        for run, step, gain, seeds in [(1, 10, 1, 3), (2, 20, 1, 3), (3, 30, 2, 2)]
         for seed in range(5, 5 + seeds)
     ]
     assert select("db", "SELECT method, run, step, seed, return FROM results ORDER BY run, seed") == expected
@@ -105,6 +105,7 @@ def test_a_second_sweep_plays_only_what_is_missing(tmp_path, monkeypatch):
     standings = pr.sweep(write_plan(tmp_path, rescore=0))
     assert standings.played == 6
     assert [score.entry.model for score in standings.scores] == ["b.onnx", "copy of b.onnx", "renamed.onnx"]
+    assert "winner of 3: b.onnx (numpy), the first of 2 with this mean" in str(standings)
     assert standings.result("renamed.onnx").returns.tolist() == returns(range(6), 1)
 
 
@@ -241,7 +242,7 @@ def test_bad_checkpoints_are_recorded_while_the_rest_go_on(tmp_path):
 
 def test_one_file_under_two_methods_keeps_both_apart(tmp_path):
     checkpoint(tmp_path / "a.onnx", 1)
-    models = [{"path": "a.onnx", "method": f"x{n}", "set": [f"inputs.obs.scale={n}"]} for n in (1, 2)]
+    models = [{"path": "a.onnx", "method": f"x{n}", "set": f"inputs.obs.scale={n}"} for n in (1, 2)]
     standings = pr.sweep(write_plan(tmp_path, models=models))
     assert standings.result("a.onnx [x2]").returns.tolist() == returns(range(6), 1, weight=2)
 
@@ -254,6 +255,7 @@ def test_an_assumption_is_told_once_for_all_checkpoints_and_again_on_resuming(tm
         with pytest.warns(pr.PolicyRunnerWarning) as told:
             pr.sweep(plan)
         assert [str(each.message)[:42] for each in told] == ["2 of 2 entries: assumed for action.decode:"]
+        assert str(told[0].message).endswith("(in a plan, `set` under [[models]])")
 
 
 def test_an_env_that_ignores_seeds_is_noted_in_the_database(tmp_path):
