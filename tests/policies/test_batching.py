@@ -314,3 +314,12 @@ def test_a_file_that_takes_any_batch_but_one():
     policy = pr.load(model("(float[N, 1, 3] x) => (y) { s = Squeeze(x) y = Gemm(s, w) }", w=w), "numpy")
     for batch in (1, 5):
         np.testing.assert_allclose(policy.run({"x": x[:batch]})["y"], x[:batch, 0] @ w, atol=1e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("operator", "shape"), [("Expand", [3, 4]), ("Reshape", [1, 3])])
+def test_a_shape_that_is_fed_is_not_baked_in(backend, operator, shape):
+    proto = model(f"(float[3, 1] x, int64[2] s) => (float{shape} y) {{ y = {operator}(x, s) }}")
+    feeds = {"x": normal(3, 1), "s": np.int64(shape)}
+    found = pr.load(proto, backend).run(feeds)["y"]
+    np.testing.assert_array_equal(found, judge(proto, feeds)["y"], strict=True)

@@ -65,7 +65,8 @@ def _padded(value: ir.Value | None, rank: int) -> tuple[int, ...]:
 
 @rule("Identity Reshape Flatten Squeeze Unsqueeze")
 def same_entries(b: Batcher, node: ir.Node) -> None:
-    shape_of(node.outputs[0])  # a shape that depends on values is refused here
+    _require(node, not b.varies(input_at(node, 1)), "takes its shape from the values that are fed")
+    shape_of(node.outputs[0])  # an unknown shape is refused here
     b.alias(node)
 
 
@@ -189,6 +190,7 @@ def transpose(b: Batcher, node: ir.Node) -> None:
 
 @rule("Expand Tile")
 def repeat(b: Batcher, node: ir.Node) -> None:
+    _require(node, not b.varies(node.inputs[1]), "takes its shape from the values that are fed")
     shape = shape_of(node.outputs[0])
     if math.prod(shape) == math.prod(shape_of(node.inputs[0])):
         return b.alias(node)
@@ -250,6 +252,7 @@ def matmul(b: Batcher, node: ir.Node) -> None:
 
 @rule("Gemm")
 def gemm(b: Batcher, node: ir.Node) -> None:
+    _require(node, len(shape_of(node.inputs[0])) == 2, "multiplies something other than matrices")
     rows, columns = shape_of(node.outputs[0])
     left, weights, bias = node.inputs[0], node.inputs[1], input_at(node, 2)
     if rows == 1:
