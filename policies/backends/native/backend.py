@@ -9,7 +9,9 @@ from policyrunner.policies.backends import ConverterBackend, Emitter, Part, Prog
 from policyrunner.policies.backends.native import jit
 from policyrunner.policies.backends.native.codegen.module import write_module
 from policyrunner.policies.backends.native.program import NativeProgram
-from policyrunner.policies.backends.native.rows import LARGEST_ROW, Input, Tensor, literal, row_shape
+from policyrunner.policies.backends.native.rows import LARGEST_ROW, Dense, Input, Tensor, literal, row_shape
+from policyrunner.policies.backends.native.schedule import reachable
+from policyrunner.policies.backends.native.target import Target
 from policyrunner.policies.errors import UnsupportedError
 from policyrunner.policies.graphs import ORDINARY_TYPES, dims, dtype_of, operator_name
 from policyrunner.tensors import Array
@@ -17,6 +19,7 @@ from policyrunner.tensors.spec import BATCH, format_shape
 
 OLDEST_OPSET = 13
 TYPES = ORDINARY_TYPES - {ir.DataType.FLOAT16}
+LEAST_WORK_FOR_AVX512 = 2048  # multiplications in the dense layers of one row
 
 
 class NativeBackend(ConverterBackend):
@@ -39,14 +42,24 @@ class NativeBackend(ConverterBackend):
 
     def emitter(self, part: Part) -> "RowEmitter":
         """Begin a program for one row."""
-        return RowEmitter(part, self.threads)
+        return RowEmitter(part, self)
+
+    def target_for(self, outputs: Sequence[Tensor]) -> Target:
+        """The host, but without AVX-512 for a tiny network.
+
+        It gains little from the wide vectors, and after them some CPUs lower their clock for a millisecond,
+        which slows the simulation between two decisions.
+        """
+        operations = reachable([output.operation for output in outputs])
+        work = sum(operation.multiplications for operation in operations if isinstance(operation, Dense))
+        return jit.host() if work >= LEAST_WORK_FOR_AVX512 else jit.host().without_avx512()
 
 
 class RowEmitter(Emitter[Tensor]):
     """Handles are tensors of one row, which refer to the operations that compute them."""
 
-    def __init__(self, part: Part, threads: int) -> None:
-        self.part, self.threads = part, threads
+    def __init__(self, part: Part, backend: NativeBackend) -> None:
+        self.part, self.backend = part, backend
 
     def input(self, index: int, value: ir.Value) -> Tensor:
         shape = row_shape(value)
@@ -59,9 +72,9 @@ class RowEmitter(Emitter[Tensor]):
         for spec, result in zip(self.part.outputs, outputs, strict=True):
             if (result.dtype, result.shape) != (spec.dtype, spec.at(1)):
                 raise UnsupportedError(f"a row of {spec} comes out as {result.dtype} {result.shape}")
-        target = jit.host()
+        target = self.backend.target_for(outputs)
         module = write_module(self.part.inputs, self.part.outputs, outputs, target)
-        return NativeProgram(self.part, module, target, self.threads)
+        return NativeProgram(self.part, module, target, self.backend.threads)
 
 
 def batch_axis(value: ir.Value | None) -> int | None:

@@ -1,11 +1,12 @@
 """Compiled code as a Python callable, on one thread or several."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 import numpy as np
@@ -115,10 +116,20 @@ def _helpers(count: int, process: int) -> ThreadPoolExecutor:
 
 
 def _run_together(calls: Sequence[Callable[[], object]], helpers: int) -> None:
-    others = [_helpers(helpers, os.getpid()).submit(call) for call in calls[1:]]
+    """Whoever is free takes the next call, so nobody waits for a helper that has not started."""
+    pending = iter(calls)
+
+    def work() -> None:
+        for call in pending:
+            call()
+
+    others = []
     try:
-        calls[0]()
+        with contextlib.suppress(RuntimeError):  # there are no helpers once the main thread has ended
+            for _ in calls[1:]:
+                others.append(_helpers(helpers, os.getpid()).submit(work))
+        work()
     finally:
-        wait(others)
-    for other in others:
-        other.result()
+        outcomes = [other.exception() for other in others if not other.cancel()]
+    for error in filter(None, outcomes):
+        raise error

@@ -81,6 +81,10 @@ class Dense(Operation):
     weights: Array
     bias: Array | None = None
 
+    @property
+    def multiplications(self) -> int:
+        return self.size * int(self.weights.shape[0])
+
 
 @dataclass(eq=False, repr=False)
 class Lookup(Operation):
@@ -144,8 +148,8 @@ class Tensor:
         return self if dtype == self.dtype else apply(lambda x: x.cast(dtype), self, dtype=dtype)
 
     def packed(self) -> "Tensor":
-        """The same elements, side by side in a row of their own."""
-        return apply(lambda x: x, self) if isinstance(self.operation, View | Constant) else self
+        """The same elements, side by side in memory."""
+        return apply(lambda x: x, self) if isinstance(self.operation, View) else self
 
 
 def row_shape(value: ir.Value) -> tuple[int, ...]:
@@ -205,4 +209,5 @@ def concatenate(tensors: Sequence[Tensor], axis: int) -> Tensor:
 def dense(x: Tensor, weights: Array, bias: Array | None = None) -> Tensor:
     """`x @ weights + bias` along the last axis."""
     shape = (*x.shape[:-1], weights.shape[1])
-    return Tensor(Dense(x.dtype, math.prod(shape), (x.packed().operation,), weights, bias), shape)
+    x = x.packed() if x.array is None else apply(lambda value: value, x)  # each row needs its own
+    return Tensor(Dense(x.dtype, math.prod(shape), (x.operation,), weights, bias), shape)

@@ -86,7 +86,7 @@ def schedule(outputs: Sequence[Operation], target: Target) -> list[Step]:
     # For each operation, the formulas that use it; None stands for a user that needs it in memory.
     users: dict[Operation, set[Formula | None]] = defaultdict(set, {output: {None} for output in outputs})
     map_steps: dict[Formula | None, Step] = {}
-    for operation in sorted(_reachable(outputs), key=lambda operation: -operation.created):
+    for operation in sorted(reachable(outputs), key=lambda operation: -operation.created):
         user = next(iter(users[operation])) if len(users[operation]) == 1 else None
         formulas: Sequence[Formula | None] = [None] * len(operation.operands)
         if isinstance(operation, Map):
@@ -107,7 +107,8 @@ def schedule(outputs: Sequence[Operation], target: Target) -> list[Step]:
     return steps[::-1]
 
 
-def _reachable(outputs: Sequence[Operation]) -> set[Operation]:
+def reachable(outputs: Sequence[Operation]) -> set[Operation]:
+    """The outputs and all that they are computed from."""
     found, pending = set(), list(outputs)
     while pending:
         if (operation := pending.pop()) not in found:
@@ -120,8 +121,8 @@ def _is_epilogue(formula: Formula, layer: Operation, target: Target) -> bool:
     """Whether a formula is short and depends on a dense layer alone."""
     if not isinstance(layer, Dense) or formula.leaves != [layer]:
         return False
-    trial = Code(target)
-    formula.evaluate(trial, 1, {layer: trial.constant(0, layer.dtype)})
+    trial, lanes = Code(target), target.vector_bytes // layer.dtype.itemsize
+    formula.evaluate(trial, lanes, {layer: trial.constant(0, layer.dtype, lanes)})
     return len(trial.lines) - 1 <= LONGEST_EPILOGUE
 
 

@@ -1,6 +1,6 @@
 """The CPU to compile for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,12 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    def without_avx512(self) -> "Target":
+        """The same CPU, held to 256 bits. LLVM also drops all that builds on the feature named last."""
+        if not self.has("avx512f"):
+            return self
+        return replace(self, features=self.features.replace("+avx512", "-avx512") + ",-avx512f")
 
     @property
     def is_x86(self) -> bool:

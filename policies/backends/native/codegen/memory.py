@@ -80,12 +80,12 @@ class Rows:
 class Block:
     """A function's view of memory while it works on `count` rows from `first` on."""
 
-    PARAMETERS = "ptr %table, i64 %first, i64 %count"
-
     def __init__(self, code: Code, layout: Layout) -> None:
         self.code, self.layout = code, layout
         self.table = Pointer(code, "%table", ADDRESS)
         self.first, self.count = Value(code, "%first", INT64, 1), Value(code, "%count", INT64, 1)
+        self.parameters: list[Pointer | Value] = [self.table, self.first, self.count]
+        self._scratch: tuple[Pointer, Value] | None = None  # with its capacity, once they are loaded
 
     def slot(self, slot: int) -> Pointer:
         return (self.table + int(slot)).follow(BYTE)
@@ -104,5 +104,29 @@ class Block:
             if operation not in layout.pooled:
                 layout.pooled[operation] = layout.pool.add(operation.array)
             return Rows((self.slot(Slot.POOL) + layout.pooled[operation]).to(dtype), 0)
-        offset = self.frame(Frame.CAPACITY).load() * layout.scratch[operation]
-        return Rows((self.slot(Slot.SCRATCH) + offset).to(dtype), size)
+        self._scratch = self._scratch or (self.slot(Slot.SCRATCH), self.frame(Frame.CAPACITY).load())
+        scratch, capacity = self._scratch
+        return Rows((scratch + capacity * layout.scratch[operation]).to(dtype), size)
+
+
+class Callee(Block):
+    """The view of a function that is handed its addresses, so that like steps come out as the same code."""
+
+    def __init__(self, caller: Block) -> None:
+        super().__init__(Code(caller.code.target), caller.layout)
+        self.caller, self.arguments = caller, list(caller.parameters)
+
+    def take(self, address: Pointer) -> Pointer:
+        """Pass one of the caller's addresses in."""
+        parameter = Pointer(self.code, f"%address{len(self.parameters)}", address.dtype)
+        self.arguments.append(address)
+        self.parameters.append(parameter)
+        return parameter
+
+    def constant(self, array: Array) -> Pointer:
+        return self.take(self.caller.constant(array))
+
+    def rows(self, operation: Operation, start: int = 0) -> Rows:
+        """A result, from that element of each row on."""
+        rows = self.caller.rows(operation)
+        return Rows(self.take(rows.first + start), rows.stride)

@@ -1,13 +1,14 @@
 """A whole program as LLVM IR: its steps, the loop over blocks of rows, and the entry that Python calls."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from policyrunner.policies.backends.native.codegen import dense, sweeps
 from policyrunner.policies.backends.native.codegen.code import BYTE, Code, Pointer, Value
 from policyrunner.policies.backends.native.codegen.maths import at_most
-from policyrunner.policies.backends.native.codegen.memory import Block, Frame, Layout, Slot
+from policyrunner.policies.backends.native.codegen.memory import Block, Callee, Frame, Layout, Slot
 from policyrunner.policies.backends.native.rows import (
     BatchSize,
     Dense,
@@ -100,7 +101,7 @@ class _Writer:
         return math.prod(spec.at(1)[: spec.batch_axis]) == 1
 
     def _define(self, parameters: str, code: Code) -> str:
-        """Add a function and give its name. Layers of one shape come out the same, and share theirs."""
+        """Add a function and give its name. Like steps come out the same, and share theirs."""
         code.write("ret void")
         self.declarations |= code.declarations
         key = parameters, "\n".join(code.lines)
@@ -120,31 +121,41 @@ class _Writer:
         return "\n".join([*self.declarations.values(), *definitions])
 
     def _stage(self, steps: Sequence[Step]) -> str:
+        """A function that does nothing but call one for each step."""
         block = Block(Code(self.target), self.layout)
         for step in steps:
             self._step(block, step)
             if (slot := self.transfers.get(step.result)) is not None:
-                outward = not isinstance(step.result, Input)
-                sweeps.write_transfer(block, block.rows(step.result), slot, self.specs[slot], outward=outward)
-        return self._define(Block.PARAMETERS, block.code)
+                with self._called_by(block) as callee:
+                    rows, outward = callee.rows(step.result), not isinstance(step.result, Input)
+                    sweeps.write_transfer(callee, rows, slot, self.specs[slot], outward=outward)
+        return self._define(_listed(block.parameters), block.code)
+
+    @contextmanager
+    def _called_by(self, block: Block) -> Iterator[Callee]:
+        yield (callee := Callee(block))
+        block.code.call(self._define(_listed(callee.parameters), callee.code), "void", *callee.arguments)
 
     def _step(self, block: Block, step: Step) -> None:
         match operation := step.operation:
-            case Map():
-                sweeps.write_formula(
-                    block, step.formulas[0], block.rows(operation), positions_in(operation.size)
+            case Map() | Join():
+                places = (
+                    operation.positions if isinstance(operation, Join) else [positions_in(operation.size)]
                 )
-            case Join():
-                for formula, positions in zip(step.formulas, operation.positions, strict=True):
-                    sweeps.write_formula(block, formula, block.rows(operation), positions)
+                for formula, positions in zip(step.formulas, places, strict=True):
+                    with self._called_by(block) as callee:
+                        target = callee.rows(operation, start=int(positions[0]))
+                        sweeps.write_formula(callee, formula, target, positions - positions[0])
             case Reduce():
-                sweeps.write_reduction(block, operation, step.formulas[0])
+                with self._called_by(block) as callee:
+                    sweeps.write_reduction(callee, operation, step.formulas[0])
             case Lookup():
                 self.complaints.append(operation.complaint)
-                sweeps.write_lookup(block, operation, fault=len(self.complaints))
+                with self._called_by(block) as callee:
+                    sweeps.write_lookup(callee, operation, fault=len(self.complaints))
             case BatchSize():
-                with block.code.loop(0, block.count) as row:
-                    block.rows(operation)[row.index].store(block.frame(Frame.BATCH).load())
+                with self._called_by(block) as callee, callee.code.loop(0, callee.count) as row:
+                    callee.rows(operation)[row.index].store(callee.frame(Frame.BATCH).load())
             case Dense():
                 self._dense(block, operation, step)
 
@@ -194,6 +205,10 @@ class _Writer:
         return code
 
 
+def _listed(parameters: Sequence[Pointer | Value]) -> str:
+    return ", ".join(map(str, parameters))
+
+
 def _block_rows(row_bytes: int) -> int:
     """As many rows as may share the cache, in whole tiles if possible."""
     rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
@@ -202,5 +217,5 @@ def _block_rows(row_bytes: int) -> int:
 
 def _work(step: Step) -> int:
     if isinstance(step.operation, Dense):
-        return step.operation.size * int(step.operation.weights.shape[0])
+        return step.operation.multiplications
     return sum(8 * formula.result.size * (1 + len(formula.maps)) for formula in step.formulas)

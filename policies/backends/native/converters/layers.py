@@ -21,7 +21,7 @@ from policyrunner.policies.backends.native.rows import (
     literal,
     row_shape,
 )
-from policyrunner.policies.graphs import attribute, constant, dtype_of, input_at
+from policyrunner.policies.graphs import attribute, constant, input_at
 from policyrunner.tensors import Array
 
 converter = NativeBackend.converter
@@ -37,12 +37,19 @@ def _transposed(x: Tensor) -> Tensor:
     return x.rearrange(lambda array: array.swapaxes(-1, -2)) if len(x.shape) > 1 else x
 
 
+def _is_weights(array: Array | None) -> bool:
+    """Whether an operand is one constant matrix of floats."""
+    return array is not None and array.dtype.kind == "f" and math.prod(array.shape[:-2]) == 1
+
+
 def product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`, but with size 1 for an axis that a vector operand would drop."""
     a = a.reshape(1, -1) if len(a.shape) == 1 else a
     b = b.reshape(-1, 1) if len(b.shape) == 1 else b
-    if b.array is not None and b.dtype.kind == "f" and math.prod(b.shape[:-2]) == 1:
-        return dense(a, b.array.reshape(b.shape[-2:]))
+    if _is_weights(b.array):
+        return dense(a, contents(b).reshape(b.shape[-2:]))
+    if _is_weights(a.array):  # `weights @ x`, as JAX writes a layer
+        return _transposed(dense(_transposed(b), contents(a).reshape(a.shape[-2:]).T))
     # Without fixed weights to pack, as in attention: the dot product of each line with each column.
     columns = _transposed(b).packed()
     columns = columns.reshape(*columns.shape[:-2], 1, *columns.shape[-2:])
@@ -51,9 +58,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _is_manageable(node: ir.Node) -> str | None:
-    left, weights = node.inputs[0], constant(node.inputs[1])
+    left = node.inputs[0]
     assert left is not None
-    if weights is not None and weights.ndim <= 2 and dtype_of(left).kind == "f":
+    if any(_is_weights(constant(value)) for value in node.inputs[:2]):
         return None
     depth = row_shape(left)[-2:][0 if attribute(node, "transA") else -1]
     terms = math.prod(row_shape(node.outputs[0])) * depth

@@ -42,10 +42,17 @@ def contents(tensor: Tensor) -> Array:
     return tensor.array
 
 
+def _has_settled_shape(node: ir.Node) -> str | None:
+    """Converters take the output's shape from its type, so only the batch size may come from an input."""
+    target = input_at(node, 0 if node.op_type == "ConstantOfShape" else 1)
+    fed = target is not None and constant(target) is None and batch_axis(node.outputs[0]) is None
+    return "its shape is not constant" if fed else None
+
+
 def _keeps_rows(node: ir.Node) -> str | None:
     ends = [value for value in (node.inputs[0], node.outputs[0]) if value is not None]
     ahead = {math.prod(row_shape(value)[: batch_axis(value) or 0]) for value in ends}
-    return None if len(ahead) == 1 else "it mixes the rows of a batch"
+    return _has_settled_shape(node) if len(ahead) == 1 else "it mixes the rows of a batch"
 
 
 @converter("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", check=_keeps_rows)
@@ -53,12 +60,12 @@ def reshape(_: RowEmitter, node: ir.Node, x: Tensor, target: Tensor | None = Non
     return x.reshape(*row_shape(node.outputs[0]))
 
 
-@converter("Expand")
+@converter("Expand", check=_has_settled_shape)
 def expand(_: RowEmitter, node: ir.Node, x: Tensor, target: Tensor) -> Tensor:
     return x.broadcast(row_shape(node.outputs[0]))
 
 
-@converter("ConstantOfShape")
+@converter("ConstantOfShape", check=_has_settled_shape)
 def constant_of_shape(_: RowEmitter, node: ir.Node, target: Tensor) -> Tensor:
     value = attribute(node, "value", np.zeros((), np.float32))
     return literal(value.reshape(())).broadcast(row_shape(node.outputs[0]))
@@ -140,7 +147,7 @@ def _look_up(node: ir.Node, table: Tensor, axis: int, indices: Tensor, starts: A
     """For each start, the run of the table that lies as many steps along the axis as its index says."""
     shape, extent = row_shape(node.outputs[0]), table.shape[axis]
     complaint = f"{describe(node)}: an index is outside -{extent} to {extent - 1}; check the model's inputs"
-    operands = ((table if table.array is not None else table.packed()).operation, indices.packed().operation)
+    operands = (table.packed().operation, indices.packed().operation)
     stride = math.prod(table.shape[axis + 1 :])
     lookup = Lookup(table.dtype, math.prod(shape), operands, starts.ravel(), stride, extent, complaint)
     return Tensor(lookup, shape)

@@ -23,9 +23,9 @@ def _runnable(cpu, *features):
     return []
 
 
-# The host, and older CPUs whose code it can run: other widths, fewer registers, and no FMA.
-TARGETS = [jit.host(), *_runnable("haswell", "avx", "avx2", "fma"), *_runnable("x86-64", "sse2")]
-each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.cpu)
+# The host at each width whose code it can run: also with fewer registers, and with no FMA.
+TARGETS = list(dict.fromkeys([jit.host(), jit.host().without_avx512(), *_runnable("x86-64", "sse2")]))
+each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}bit")
 
 
 def typed(inputs, body, outputs="y", opset=20, **weights):
@@ -48,10 +48,10 @@ def part_of(proto):
 
 
 def compiled(proto, target=None, **options):
-    with pytest.MonkeyPatch.context() as patch:
-        if target:
-            patch.setattr(jit, "host", lambda: target)
-        return NativeBackend(**options).compile(part_of(proto))
+    """For this target, or else for the host at its full width, however tiny the model."""
+    backend = NativeBackend(**options)
+    backend.target_for = lambda outputs: target or jit.host()
+    return backend.compile(part_of(proto))
 
 
 def guarded_run(program, inputs):

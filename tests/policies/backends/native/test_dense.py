@@ -27,6 +27,12 @@ def test_float64(target):
     check(typed("double[batch, 5] x", body, "y, small", **weights), target, tolerance=1e-12)
 
 
+def test_weights_on_the_left_make_a_dense_layer_too():
+    """Term by term, these 2,200,000 products would be too many for a row."""
+    weights = {"w": normal(1100, 1000) / 32, "v": normal(1100) / 32}
+    check(typed("float[batch, 1000, 2] x", "h = MatMul(w, x) y = MatMul(v, h)", "y, h", **weights), batch=3)
+
+
 def test_a_row_has_the_same_bits_at_every_batch_size():
     program = compiled(mlp(17, 100, 70, 6, activation="Relu", batch="batch"))
     x = normal(110, 17)

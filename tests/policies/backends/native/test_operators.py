@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from policyrunner.policies.backends.native import NativeBackend
 from policyrunner.policies.errors import RunError
 from tests.policies.backends.native.support import check, compiled, guarded_run, part_of, typed
-from tests.support.models import normal
+from tests.support.models import model, normal
 
 
 def by_reference(proto, feeds):
@@ -188,6 +188,12 @@ def test_a_constant_is_expanded_to_the_batch():
     body = """n = Shape<end=1>(x) shape = Concat<axis=0>(n, width) wide = Expand(c, shape)
               ones = ConstantOfShape<value=float[1] {1}>(shape) y = Concat<axis=1>(x, wide, ones)"""
     check(typed("float[batch, 2] x", body, c=normal(1, 3), **ints(width=[3])))
+
+
+@pytest.mark.parametrize("call", ["Expand(x, s)", "Reshape(x, s)", "ConstantOfShape(s)"])
+def test_a_shape_that_is_fed_is_not_taken_from_the_declaration(call):
+    (node,) = part_of(model(f"(float[3, 1] x, int64[2] s) => (float[3, 1] y) {{ y = {call} }}")).graph
+    assert NativeBackend().supports(node).reason == "its shape is not constant"
 
 
 def test_shape_tells_the_true_batch_size():

@@ -38,7 +38,19 @@ def test_threads_change_no_bit(eager_threads, batch):
     )
 
 
-def test_a_fault_on_another_thread_is_raised(eager_threads):
+def test_a_fault_on_a_helper_thread_is_raised():
+    both = threading.Barrier(2, timeout=30)
+
+    def call():
+        both.wait()
+        if threading.current_thread().name.startswith("policyrunner-native"):
+            raise RunError("on the helper")
+
+    with pytest.raises(RunError, match="on the helper"):
+        program._run_together([call, call], 1)
+
+
+def test_a_fault_in_the_last_share_is_raised(eager_threads):
     lookup = compiled(typed("int64[batch] i", "g = Gather(t, i) y = Neg(g)", t=normal(3)), threads=2)
     with pytest.raises(RunError, match="an index is outside"):
         lookup.run([np.int64([0, 0, 0, 9])])
@@ -55,6 +67,14 @@ def test_threads_work_after_a_fork(eager_threads):
     child.start()
     child.join(30)
     assert child.exitcode == 0
+
+
+def test_a_split_batch_needs_no_helper(eager_threads, monkeypatch):
+    """Python shuts its thread pools down when the main thread ends, while other threads may still decide."""
+    closed, x = ThreadPoolExecutor(1), normal(9, 5)
+    closed.shutdown()
+    monkeypatch.setattr(program, "_helpers", lambda *_: closed)
+    np.testing.assert_array_equal(compiled(NETWORK, threads=3).run([x])[0], compiled(NETWORK).run([x])[0])
 
 
 def test_threads_compile_and_run_at_once():
@@ -152,11 +172,40 @@ def test_nothing_is_read_past_the_end(target):
         assert [array.tobytes() for array in outputs] == [array.tobytes() for array in expected]
 
 
-def test_it_compiles_for_aarch64(monkeypatch):
+def written_for(host, proto):
+    """The IR that the backend would compile on that CPU, and the target that it would compile it for."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jit, "host", lambda: host)
+        patch.setattr(backend, "NativeProgram", lambda part, module, target, threads: (module.source, target))
+        return backend.NativeBackend().compile(part_of(proto))
+
+
+@pytest.mark.parametrize(("width", "wide"), [(16, False), (64, True)])
+def test_a_tiny_network_gets_no_512_bit_instruction(width, wide):
+    xeon = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx2,+fma,+avx512f,+avx512vl")
+    source, target = written_for(xeon, mlp(4, width, width, 2, activation="Relu", batch="batch"))
+    assembly = jit._machine(target).emit_assembly(jit._llvm().parse_assembly(source))
+    assert ("zmm" in assembly) == wide
+
+
+def test_like_steps_share_their_code():
+    def instructions(heads):
+        body = " ".join(f"h{i} = MatMul(x, w{i}) p{i} = Softmax(h{i})" for i in range(heads))
+        joined = f"{body} y = Concat<axis=1>({', '.join(f'p{i}' for i in range(heads))})"
+        weights = {f"w{i}": normal(8, 5, seed=i) for i in range(heads)}
+        return written_for(jit.host(), typed("float[batch, 8] x", joined, **weights))[0].count(" = fdiv ")
+
+    assert instructions(2) == instructions(20) == 1
+
+
+def test_a_c_function_is_not_repeated_for_each_accumulator():
+    source, target = written_for(jit.host(), mlp(4, 256, last="Sin", batch="batch"))
+    assert source.count("call float @sinf") == target.vector_bytes // 4
+
+
+def test_it_compiles_for_aarch64():
     arm = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-    monkeypatch.setattr(jit, "host", lambda: arm)
-    monkeypatch.setattr(backend, "NativeProgram", lambda part, module, *_: module)
-    source = backend.NativeBackend().compile(part_of(EVERYTHING)).source
+    source, _ = written_for(arm, EVERYTHING)
     assert "@llvm.fma.v4f32" in source
     elf = jit.object_code(source, arm)
     assert (elf[:4], elf[18]) == (b"\x7fELF", 183)  # EM_AARCH64
