@@ -79,7 +79,7 @@ class Plan:
             except Exception as error:
                 reason = f"{backend.name} fails to compile the part from {describe(nodes[0])} on: {error}"
                 if not self._preference.auto:
-                    raise UnsupportedError(reason) from error
+                    raise UnsupportedError(f"{reason}; try another backend") from error
                 diagnostics.append(
                     Diagnostic(Level.WARNING, f"{reason}; the next backend runs it", nodes[0].name)
                 )

@@ -67,7 +67,7 @@ class ConverterBackend(Backend):
         """Register the decorated function for operators such as "Relu", or "domain::Name" for a stand-in.
 
         It is called as `function(emitter, node, *inputs)`, with a handle for each of the node's inputs
-        (None for an omitted one). It returns a handle, or a list with one for each of the node's outputs.
+        (None for an omitted one). It returns a handle, or for several outputs a list or tuple of them.
         """
 
         def register(function: Function) -> Function:
@@ -113,20 +113,22 @@ class ConverterBackend(Backend):
                 convert = self._converters[operator_name(node)].convert
                 handles.update(_by_output(node, convert(emitter, node, *map(handle, node.inputs))))
             except Exception as error:
-                raise self._failure(f"convert {describe(node)}", error) from error
+                raise UnsupportedError(f"converting {describe(node)}: {_cause(error)}") from error
         try:
             return emitter.finish([handle(value) for value in part.graph.outputs])
         except Exception as error:
-            raise self._failure(f"compile part {part.name!r}", error) from error
+            raise UnsupportedError(_cause(error)) from error
 
-    def _failure(self, action: str, error: Exception) -> UnsupportedError:
-        cause = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
-        return UnsupportedError(f"{self.name} failed to {action}: {cause}; try another backend")
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
 
 
 def _by_output(node: ir.Node, returned: Any) -> dict[ir.Value, Any]:
     """Pair a converter's result with the node's outputs. Optional outputs that it adds are dropped."""
-    results = returned if isinstance(returned, list) else [returned]
+    # With one output, a tuple is that output's handle.
+    several = isinstance(returned, list) or (isinstance(returned, tuple) and len(node.outputs) > 1)
+    results = returned if several else [returned]
     paired = dict(zip(node.outputs, results, strict=False))
     for value in node.outputs:
         if paired.get(value) is None and (value.uses() or value.is_graph_output()):

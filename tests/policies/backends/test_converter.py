@@ -56,7 +56,7 @@ def add(emitter, node, a, b):
 
 @Toy.converter("Split", check=lambda node: "only axis 0" if attribute(node, "axis", 0) else None)
 def split(emitter, node, x):
-    return [emitter.step(lambda _, x, i=i: np.split(x, 2)[i], x) for i in range(2)]
+    return tuple(emitter.step(lambda _, x, i=i: np.split(x, 2)[i], x) for i in range(2))
 
 
 @Toy.converter("Clip")
@@ -110,7 +110,7 @@ def test_stand_ins_several_outputs_and_omitted_inputs():
         ("y = Relu(x)", r"toy cannot run node 'n0' \(Relu\): no converter for Relu"),
         ("y = custom.Add(x, x)", "no converter for custom::Add"),
         ("y, z = Split<axis=1>(x)", r"node 'n0' \(Split\): only axis 0"),
-        ("a = Add(x, x) y = Neg(a)", r"toy failed to convert node 'n1' \(Neg\): KeyError: 'oops'"),
+        ("a = Add(x, x) y = Neg(a)", r"converting node 'n1' \(Neg\): KeyError: 'oops'"),
         ("y = Abs(x)", r"node 'n0' \(Abs\): its converter returned nothing for the output 'y'"),
         ("y = Add(x, a) a = Add(x, x)", r"node 'n0' \(Add\): tensor 'a' is read before"),
     ],
