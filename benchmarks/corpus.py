@@ -1,12 +1,13 @@
 """Real policies: their load times, their speed on native, and how well `auto` chooses."""
 
-import functools
+import statistics
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import policyrunner as pr
 from benchmarks import models
+from benchmarks.loading import cold_start
 from benchmarks.timing import Row, seconds_per_call, speedup
 from policyrunner.policies.backends.registry import installed
 
@@ -24,18 +25,24 @@ def _working() -> dict[Path, "pr.Policy"]:
     return found
 
 
-def _worst(name: str, against: str, values: dict[Path, float], target: float, unit: str = "×") -> Row:
+def _worst(name: str, against: str, values: dict[Path, float], target: float | None, unit: str = "×") -> Row:
     path = max(values, key=values.__getitem__)
-    over = sum(value > target for value in values.values())
-    detail = f"{path.stem}; {over} of {len(values)} models are over"
+    detail = f"{path.stem}; the median of {len(values)} is {statistics.median(values.values()):.2g}"
+    if target is not None:
+        detail += f", and {sum(value > target for value in values.values())} are over"
     return Row(name, against, values[path], target, at_most=True, unit=unit, detail=detail)
 
 
 def _load_times(paths: list[Path]) -> Iterator[Row]:
     for backend in installed():
-        times = seconds_per_call(*(functools.partial(pr.load, path, backend) for path in paths), budget=0)
-        target = 0.5 if backend == "native" else 0.3
-        yield _worst(f"slowest load on {backend}", "", dict(zip(paths, times, strict=True)), target, "s")
+        starts = {path: cold_start(path, backend) for path in paths}
+        loads = {path: start.load for path, start in starts.items()}
+        yield _worst(f"slowest `load` on {backend}, without compiling", "", loads, 0.3, "s")
+        if backend == "native":
+            compiles = {path: start.compile for path, start in starts.items()}
+            yield _worst("slowest compilation on native, with no cached code", "", compiles, 0.5, "s")
+        totals = {path: sum(start) for path, start in starts.items()}
+        yield _worst(f"slowest load and compile on {backend}", "", totals, None, "s")
 
 
 def _is_recurrent_or_unity_vector(policy: "pr.Policy") -> bool:

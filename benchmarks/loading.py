@@ -1,37 +1,49 @@
 """How long a model takes to load and compile, and how that grows with its size."""
 
-import functools
-import timeit
+import time
 from collections.abc import Iterator
-
-import onnx
+from pathlib import Path
+from typing import NamedTuple
 
 import policyrunner as pr
 from benchmarks import models
-from benchmarks.timing import Row, seconds_per_call
+from benchmarks.timing import Row
+from policyrunner.policies.backends.native import jit
 from policyrunner.policies.backends.registry import installed
 from policyrunner.policies.tables import format_seconds
 
 
-def ready(model: bytes, backend: str) -> None:
-    """From the file's bytes to the first answer."""
-    pr.load(model, backend).bind(1).run()
+class Start(NamedTuple):
+    """Seconds from a file to a binding. `load` imports, checks and plans; the first `bind` compiles."""
+
+    load: float
+    compile: float
 
 
-def seconds_to_ready(backend: str, *networks: onnx.ModelProto) -> list[float]:
-    calls = [functools.partial(ready, network.SerializeToString(), backend) for network in networks]
-    return seconds_per_call(*calls, budget=0)
+def cold_start(model: Path | bytes, backend: str, tries: int = 3) -> Start:
+    """The best time of each stage, with no machine code left over from an earlier load."""
+
+    def once() -> Start:
+        jit.load.cache_clear()
+        start = time.perf_counter()
+        policy = pr.load(model, backend)
+        loaded = time.perf_counter()
+        policy.bind(1)
+        return Start(loaded - start, time.perf_counter() - loaded)
+
+    return Start(*map(min, zip(*(once() for _ in range(tries)), strict=True)))
 
 
 def rows() -> Iterator[Row]:
     if "native" in installed():
         networks = {size: models.dense(size) for size in models.DENSE} | {"LSTM": models.lstm()}
-        for name, seconds in zip(networks, seconds_to_ready("native", *networks.values()), strict=True):
-            yield Row(f"native load and compile, {name}", "", seconds, 0.5, at_most=True, unit="s")
+        for name, network in networks.items():
+            start = cold_start(network.SerializeToString(), "native")
+            detail = f"{format_seconds(start.compile)} of it compiling, with no cached code"
+            yield Row(f"native load and compile, {name}", "", sum(start), 0.5, True, "s", detail)
     for backend in ("numpy", "auto"):
-        (short,) = seconds_to_ready(backend, models.chain(1000))
-        once = functools.partial(ready, models.chain(10_000).SerializeToString(), backend)
-        long = timeit.Timer(once).timeit(1)  # long enough to even out by itself
+        short = sum(cold_start(models.chain(1000).SerializeToString(), backend))
+        long = sum(cold_start(models.chain(10_000).SerializeToString(), backend, tries=1))  # it evens out
         detail = f"{format_seconds(long)} against {format_seconds(short)}"
-        name = f"{backend} load time per node, chain of 10,000"
+        name = f"{backend} load and compile time per node, chain of 10,000"
         yield Row(name, "a chain of 1,000", long / short / 10, 1.5, at_most=True, detail=detail)

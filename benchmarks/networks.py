@@ -43,3 +43,6 @@ def rows() -> Iterator[Row]:
         raise Skip("the native backend is not installed")
     yield from _dense("native", NATIVE)
     yield race("LSTM", models.lstm(), "native", 1, None)
+    for batch in (256, 4096):
+        one, two = (models.bound(pr.load(models.dense("large"), "native", threads=n), batch) for n in (1, 2))
+        yield speedup(f"native `Binding.run`, large, batch {batch:,}, `threads=2`", two, "one thread", one)

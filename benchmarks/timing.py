@@ -54,8 +54,9 @@ def seconds_per_call(*calls: Call, budget: float = 1.0, clock: Clock = time.perf
 
 
 def _calls_per_slice(timer: timeit.Timer) -> int:
+    """One slow turn, as the first often is, must not leave a contestant with a few calls on a cold cache."""
     count = 1
-    while timer.timeit(count) < SLICE:
+    while any(timer.timeit(count) < SLICE for _ in range(2)):
         count *= 2
     return count
 
