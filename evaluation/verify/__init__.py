@@ -111,7 +111,7 @@ def _guide(
 
 
 def _advice(has_env: bool, agent: Agent) -> str:
-    hints = ["give --env, whose bounds the actions are clipped or rescaled to"] * (not has_env)
+    hints = [f"give --env, in case its action space is not {agent.action_space}"] * (not has_env)
     hints += ["give the training statistics with --normalize"] * (agent.normalization is None)
     hints += [
         "record deterministic actions on raw observations",

@@ -51,8 +51,7 @@ class Reference:
         if (actions := self.actions.get("")) is None or not (np.abs(actions) < 2**16).all():
             return []
         if actions.dtype.kind == "f" and not np.isin(actions, (0, 1)).all():
-            bound = max(1.0, float(np.ceil(np.abs(actions).max())))
-            return [spaces.Box(-bound, bound, actions.shape[1:] or (1,))]
+            return [_likely_box(actions.reshape(len(actions), *actions.shape[1:] or (1,)).astype(np.float32))]
         counts = np.maximum(actions.astype(np.int64).max(0) + 1, 2)
         if counts.size > 1:
             return [spaces.MultiDiscrete(counts), spaces.MultiBinary(counts.shape)]
@@ -109,6 +108,22 @@ class Reference:
                     "record what the env gives and takes, and pass that env"
                 )
         return [arrays[key] for key in wanted]
+
+
+def _likely_box(actions: Array) -> Space:
+    """An entry that rests at a round extreme, as a pedal does at 0, was clipped there.
+
+    All other bounds are the usual ones, the same on both sides.
+    """
+    least, most, size = actions.min(0), actions.max(0), np.abs(actions).max()
+
+    def rests_at(extreme: Array, among: Array = actions) -> Array:
+        resting: Array = ((among == extreme).sum(0) > 1) & (extreme == np.round(extreme, 2))
+        return resting
+
+    bound = size if rests_at(size, np.abs(actions).ravel()) else np.ceil(size)
+    low = np.where(rests_at(least) & (least < bound), least, -bound)
+    return spaces.Box(low, np.where(rests_at(most) & (most > low), most, bound))
 
 
 def _widths(specs: Sequence[TensorSpec]) -> list[int]:

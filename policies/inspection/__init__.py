@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from policyrunner.policies.analysis import Analysis
 from policyrunner.policies.backends.compiler import Placement
-from policyrunner.policies.backends.registry import BackendLike
+from policyrunner.policies.backends.registry import GENERAL, BackendLike
 from policyrunner.policies.diagnostics import Diagnostic, Level
-from policyrunner.policies.errors import LimitError, ModelError
+from policyrunner.policies.errors import LimitError, ModelError, UnsupportedError
 from policyrunner.policies.graphs import dims
 from policyrunner.policies.importer import blaming
 from policyrunner.policies.inspection import layers
@@ -17,7 +17,7 @@ from policyrunner.policies.inspection.meaning import explained
 from policyrunner.policies.model import Model
 from policyrunner.policies.policy import ModelLike, Options, Policy, as_policy
 from policyrunner.policies.source import Source, read_source
-from policyrunner.tensors.errors import PolicyRunnerError
+from policyrunner.tensors.errors import PolicyRunnerError, ShapeError
 
 __all__ = ["Inspection", "inspect"]
 
@@ -55,6 +55,7 @@ def open_and_inspect(source: Source, options: Options) -> tuple[Policy | None, I
 def _study(policy: Policy) -> Inspection:
     """Each step adds what it can, and one that fails becomes a diagnostic and leaves the rest be."""
     one_row, analysis, remarks = _analyse(policy)
+    remarks += _compile(policy)
     try:
         diagnostics = policy.diagnostics
         inputs, outputs = (
@@ -84,6 +85,19 @@ def _analyse(policy: Policy) -> tuple[Model | None, Analysis | None, list[Diagno
     except PolicyRunnerError as error:
         cause = str(error).removeprefix(f"{policy.name}: ")
         return one_row, None, [Diagnostic(Level.COMMENT, f"the tensors' meaning was not worked out: {cause}")]
+
+
+def _compile(policy: Policy) -> list[Diagnostic]:
+    """A backend that takes single nodes may yet fail on their sum, and that changes who runs what."""
+    if _fault(policy) or all(part.backend in GENERAL for part in _parts(policy)):
+        return []
+    try:
+        policy.bind()
+    except UnsupportedError as error:
+        return [Diagnostic(Level.ERROR, str(error), error.node)]
+    except ShapeError:  # with open sizes, it is compiled only once they are fed
+        pass
+    return []
 
 
 def _parts(policy: Policy) -> list[Placement]:

@@ -55,6 +55,16 @@ def test_without_an_env_indices_and_buttons_are_recognised(verify):
     assert verify(model, obs=states, action=(logits > 0).astype(np.float32)).ok
 
 
+@pytest.mark.parametrize(("low", "high"), [([-1, 0, 0], [1, 1, 1]), (-0.4, 0.4), ([-2, -2, -2], [2, 2, 0.5])])
+def test_without_an_env_bounds_are_read_from_where_the_actions_rest(verify, low, high):
+    model, obs = models.mlp(4, 3), 3 * normal(60, 4)
+    actions = np.clip(judge(model, {"obs": obs})["out"], np.float32(low), np.float32(high))
+    assert verify(model, obs=obs, action=actions).ok
+    found = verify(model, obs=obs[::-1], action=actions)
+    assert not found.ok
+    assert "give --env, in case its action space is not Box(" in str(found)
+
+
 def test_masks_apply(verify):
     mask = np.eye(2, dtype=bool)[1 - ACTIONS]
     assert verify(CARTPOLE, obs=OBS, mask=mask, action=1 - ACTIONS).ok

@@ -214,3 +214,12 @@ def test_published_files_open_with_their_tensors_and_their_sampling(case):
     assert found.weights > 0
     assert found.samples is None or set(found.samples) == set(case["sampled_outputs"])
     assert bool(found.memories) == ("lstm" in case["name"])
+
+
+def test_a_part_that_fails_to_compile_is_shown_with_the_backend_that_runs_it(monkeypatch):
+    pytest.importorskip("llvmlite")
+    monkeypatch.setattr("policyrunner.policies.backends.native.codegen.module.MOST_LINES", 1)
+    for backend, level in [("native", "error"), ("auto", "warning")]:
+        found = pr.inspect(models.mlp(4, 2), backend=backend)
+        assert (found.diagnostics[0].level, "too large" in found.diagnostics[0].message) == (level, True)
+    assert found.backend == found.layers[0].backend == "onnxruntime"
