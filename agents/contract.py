@@ -69,6 +69,7 @@ class Input(Struct, kw_only=True, omit_defaults=True):
     shape: tuple[Size, ...] | None = None  # in full, at batch 1; needed only where the file leaves sizes open
     keys: tuple[str, ...] | None = None  # for an observation, None means every leaf of the space
     one_hot: bool | None = None
+    from_zero: bool | None = None  # indices are fed less their space's `start`
     flip_channels: bool | None = None  # RGB to BGR: the leaf's last axis if that is 3 long, else its first
     transpose: tuple[Index, ...] | None = None  # the leaf's axes, as in numpy: (2, 0, 1) turns HWC into CHW
     joints_at: tuple[Index, ...] | None = None  # where each run of one number per joint starts
@@ -97,7 +98,7 @@ class Action(Struct, kw_only=True, omit_defaults=True):
     - as_is: an index per branch, of any type; `includes_start` says that the model has added `start` itself.
     - argmax: a score per choice, branch after branch; a MultiBinary then has two per entry. The mean over
       `quantile_axis` of the output is taken first, if that is set.
-    - threshold: one score per entry of a MultiBinary, on above 0, or above 0.5 for probabilities.
+    - threshold: one score per branch of two choices; the second is taken above 0, or 0.5 for probabilities.
 
     `scores` matters for thresholds and for sampling: logits (log-probabilities too) and probabilities can be
     sampled; values (Q-values), and scores of unknown kind, cannot. An output that the graph itself samples
@@ -105,6 +106,7 @@ class Action(Struct, kw_only=True, omit_defaults=True):
     """
 
     output: str | None = None
+    further_outputs: tuple[str, ...] | None = None  # their numbers follow `output`'s, as with one per branch
     offset: Index | None = None
     decode: Decode | None = None
     scores: Scores | None = None
@@ -114,6 +116,10 @@ class Action(Struct, kw_only=True, omit_defaults=True):
     log_std: str | None = None
     log_std_offset: Index | None = None
     joints_at: tuple[Index, ...] | None = None  # (0,) where the leaf has one number per joint
+
+    def outputs(self) -> list[str]:
+        """The outputs that hold the leaf's numbers, in order."""
+        return [] if self.output is None else [self.output, *(self.further_outputs or ())]
 
 
 class Mask(Struct, kw_only=True, omit_defaults=True):

@@ -107,7 +107,7 @@ class _Model:
             keys = self._sensor_keys(plain) if in_order else None
             draft.set_input(name, "known", "it is an ML-Agents sensor", role="observation", keys=keys)
             leaf = draft.observed.get(
-                next((key for key in (*(keys or ()), name, "") if key in draft.observed), ".")
+                next((key for key in (*(keys or ()), name, plain, "") if key in draft.observed), ".")
             )
             if _has_bytes(leaf) and not draft.graph.inputs[name].scales_pixels:
                 draft.set_input(name, "known", "ML-Agents' pixels end at 1", scale=1 / 255)
@@ -139,12 +139,28 @@ class _Model:
         for head, keys in ((continuous, boxes), (discrete, choices)):
             for key in keys if head else ():
                 draft.set_action(key, "known", _BY_NAME, output=head and head.name)
+        self._set_decoding(continuous, boxes, discrete, choices)
         if name := self.inputs.get("prev_action"):
             draft.set_input(
                 name, "known", _BY_NAME, role="previous_action", keys=tuple(choices) if boxes else None
             )
         if discrete and "action_masks" not in self.inputs:
             draft.warn("the model has no input 'action_masks', so masks are applied outside it")
+
+    def _set_decoding(
+        self, continuous: Head | None, boxes: list[str], discrete: Head | None, choices: list[str]
+    ) -> None:
+        draft, declared = self.draft, sum(self.constant("continuous_action_output_shape"))
+        if continuous and declared not in (0, continuous.size):
+            draft.warn(
+                f"{declared} continuous actions are declared, but the model's {continuous.size} are used"
+            )
+        for key in boxes if continuous else ():
+            if draft.action(key).range is None:
+                draft.set_action(key, "known", "ML-Agents never rescales its actions", decode="clip")
+        if discrete and discrete.kinds() == {"raw"} and self.constant("version_number") == [2]:
+            for key in choices:
+                draft.set_action(key, "known", "version 2 gives log-probabilities", scores="logits")
 
     def _head(self, sort: str) -> Head | None:
         plain, twin = self.outputs.get(f"{sort}_actions"), self.outputs.get(f"deterministic_{sort}_actions")

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.contract import Reason
 from policyrunner.agents.draft import Draft
+from policyrunner.agents.spaces import Space, size_of
 
 _PER_JOINT = {"joint_pos", "joint_vel", "joint_pos_rel", "joint_vel_rel", "actions", "last_action"}
 _WIDTHS = {
@@ -24,11 +25,14 @@ def apply(draft: Draft) -> None:
         reason = Reason("known", "the file's metadata names them")
         draft.set_part("joints", draft.contract.joints, reason, {"model": joints})
         _joint_targets(draft, len(joints))
+        _entries_by_joint(draft, joints)
     _playground(draft)
 
 
 def _listed(draft: Draft, key: str) -> tuple[str, ...]:
-    return tuple(name for entry in draft.policy.metadata.get(key, "").split(",") if (name := entry.strip()))
+    """Names between commas, bare as mjlab writes them or as a JSON or Python list."""
+    entries = draft.policy.metadata.get(key, "").strip().removeprefix("[").removesuffix("]").split(",")
+    return tuple(name for entry in entries if (name := entry.strip().strip("\"'")))
 
 
 def _joint_targets(draft: Draft, count: int) -> None:
@@ -39,6 +43,20 @@ def _joint_targets(draft: Draft, count: int) -> None:
         draft.set_space("action_space", "known", "the metadata names a joint for each action", space)
     if "obs" in draft.graph.inputs and (starts := _joint_runs(draft, count, draft.graph.inputs["obs"].size)):
         draft.set_input("obs", "known", "the metadata lists the observation's terms", joints_at=starts)
+
+
+def _entries_by_joint(draft: Draft, joints: tuple[str, ...]) -> None:
+    """A Dict space with a number under each joint's name is put into the model's order."""
+
+    def is_by_joint(leaves: dict[str, Space]) -> bool:
+        return sorted(leaves) == sorted(joints) and all(size_of(leaf) == 1 for leaf in leaves.values())
+
+    why, inputs = "the entries are named as the metadata's joints", draft.inputs_with(None, "observation")
+    sized = [name for name in inputs if draft.graph.inputs[name].size == len(joints)]
+    if is_by_joint(draft.observed) and len(sized) == 1:
+        draft.set_input(sized[0], "known", why, role="observation", keys=joints)
+    for offset, key in enumerate(joints if is_by_joint(draft.acted) else ()):
+        draft.set_action(key, "known", why, offset=offset)
 
 
 def _joint_runs(draft: Draft, count: int, size: int) -> tuple[int, ...] | None:

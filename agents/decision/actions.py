@@ -43,6 +43,9 @@ class _Head:
         self.setting = f"action.{key}" if key else "action"
         self.how = draft.contract.action.get(key, Action())
         self.output = draft.output(self.how.output)
+        if self.how.further_outputs:
+            parts = [draft.output(name) for name in self.how.outputs()]
+            self.output = draft.join(parts, np.result_type(*map(dtype_of, parts)))
         self.offset = self.how.offset or 0
 
     def read(self, output: ir.Value, offset: int, count: int) -> ir.Value:
@@ -126,7 +129,7 @@ class _Continuous(_Head):
 
 class _Discrete(_Head):
     def decoded(self, allowed: ir.Value | None) -> Decoded:
-        binary = ["threshold"] if isinstance(self.space, spaces.MultiBinary) else []
+        binary = ["threshold"] if set(branches(self.space)) == {2} else []
         self.require_decode("argmax", *binary, "as_is")
         if self.how.joints_at:
             raise ContractError(f"only a Box is reordered by joint; unset {self.setting}.joints_at")
@@ -193,7 +196,7 @@ class _Discrete(_Head):
         value = self.read(self.output, self.offset, len(sizes))
         if self.how.includes_start:
             value = draft.affine(value, 1, -starts(self.space))
-        choosers = Choosers(self.output, self.offset, sizes)
+        choosers = Choosers(self.output, self.offset, sizes, shifted=bool(self.how.includes_start))
         if allowed is not None:
             choosers.enforce(draft, allowed)
         if choosers.complete:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from policyrunner.agents.decision.nodes import GraphDraft, shape, size
+from policyrunner.policies.analysis.flow import operands
 from policyrunner.policies.graphs import attribute, constant, dtype_of, static_shape
 from policyrunner.policies.ops import kernel
 from policyrunner.tensors import Array
@@ -51,7 +52,8 @@ def logits_behind(scores: ir.Value, axis: int) -> ir.Value:
 class Choosers:
     """Finds the ArgMax nodes whose results an output holds, by following labels through the nodes between."""
 
-    def __init__(self, output: ir.Value, offset: int, branches: Sequence[int]) -> None:
+    def __init__(self, output: ir.Value, offset: int, branches: Sequence[int], *, shifted: bool) -> None:
+        self._shifted = shifted  # the graph adds the space's start to the indices
         self._branches = np.array(branches)
         self._found: dict[ir.Node, Array] = {}  # the labels of each one's results
         self._known: dict[ir.Value, Array] = {}
@@ -59,7 +61,7 @@ class Choosers:
         self._branch_of = {label: branch for branch, label in enumerate(labels.tolist()) if label >= 0}
         self._places = {node: found for node in self._found if (found := self._places_of(node)) is not None}
         covered = sum(self._found[node].size for node in self._places)
-        self.complete = covered == len(branches)  # then every index is in range, and can be masked
+        self.complete = covered == len(branches) and not shifted  # then every index is in range and masked
 
     def enforce(self, draft: GraphDraft, allowed: ir.Value) -> None:
         """Make each of them choose among what `allowed`, which is flat, allows."""
@@ -81,6 +83,8 @@ class Choosers:
             first = sum(labels.size for labels in self._found.values())
             self._found[node] = np.arange(first, first + size(value)).reshape(shape(value))
             return self._found[node]
+        if self._shifted and node.op_type == "Add" and len(terms := operands(value)) == 1:
+            return np.broadcast_to(self._labels(terms[0], depth + 1), shape(value))
         moved = len(node.inputs) if node.op_type == "Concat" else 1
         settings = [constant(setting) for setting in node.inputs[moved:]]
         if node.op_type not in ("Cast", *_MOVES) or any(setting is None for setting in settings):

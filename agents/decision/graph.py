@@ -124,7 +124,8 @@ class _Writer:
     def _needed(self) -> set[ir.Value]:
         """What the action depends on, now or through memory. A critic's memory, say, is not carried."""
         draft, parts = self.draft, self.contract.action.values()
-        names = {name for how in parts for name in (how.output, None if draft.deterministic else how.log_std)}
+        names = {None if draft.deterministic else how.log_std for how in parts}
+        names |= {name for how in parts for name in how.outputs()}
         while True:
             needed = upstream(value for name, value in draft.model_outputs.items() if name in names)
             carried = {

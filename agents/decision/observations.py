@@ -80,7 +80,8 @@ class Observations:
                 return draft.one_hot(value, branches(space), starts(space))
             # A bad index has to reach the status, so it must not fail in a table look-up first.
             first = starts(space)
-            return draft.clip(draft.join([value], np.int64), first, first + branches(space) - 1)
+            value = draft.clip(draft.join([value], np.int64), first, first + branches(space) - 1)
+            return draft.affine(value, 1, -first) if fed.from_zero else value
         if fed.flip_channels and isinstance(space, spaces.Box):
             value = self._flipped(value, key)
         if fed.transpose is None:

@@ -95,6 +95,7 @@ def _complete(draft: Draft, statistics: Normalization | None) -> None:
     if draft.observed:
         signals.find_mask_entry(draft)
         bind_observations(draft, statistics)
+        signals.find_spare_mask_entry(draft)
     memory.pair_assumed(draft)
     if draft.contract.action_space is None:
         derived.derive_action_space(draft)

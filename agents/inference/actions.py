@@ -7,10 +7,17 @@ from gymnasium import spaces
 
 from policyrunner.agents.draft import Draft, action_key, setting
 from policyrunner.agents.inference.declared import brief
-from policyrunner.agents.inference.decoding import decode
+from policyrunner.agents.inference.decoding import decode, decode_joined
 from policyrunner.agents.inference.layouts import Layout, layouts
-from policyrunner.agents.inference.outputs import candidates, contradiction, narrow
-from policyrunner.agents.inference.shapes import row_shape
+from policyrunner.agents.inference.names import suggests
+from policyrunner.agents.inference.outputs import (
+    branch_heads,
+    candidates,
+    contradiction,
+    narrow,
+    overshadowing,
+)
+from policyrunner.agents.inference.shapes import long_axes, row_shape
 from policyrunner.agents.spaces import Space, branches, size_of
 from policyrunner.policies.analysis import Head
 
@@ -23,8 +30,11 @@ def find_actions(draft: Draft) -> None:
         _choose_output(draft, group)
     held: defaultdict[str, dict[str, Space]] = defaultdict(dict)
     for key, leaf in draft.acted.items():
-        if (output := draft.action(key).output) is not None and action_key(key) not in draft.problems:
-            held[output][key] = leaf
+        outputs = draft.action(key).outputs() if action_key(key) not in draft.problems else []
+        if len(outputs) > 1:
+            decode_joined(draft, key, [draft.graph.outputs[name] for name in outputs])
+        elif outputs:
+            held[outputs[0]][key] = leaf
     for output, group in held.items():
         _read(draft, draft.graph.outputs[output], group)
 
@@ -35,7 +45,7 @@ def _part(group: Mapping[str, Space]) -> str:
 
 def _fitting(draft: Draft, group: Mapping[str, Space]) -> list[Head]:
     """The outputs that can hold these leaves. One that other leaves fill is out."""
-    taken = {action.output for action in draft.contract.action.values()}
+    taken = {name for action in draft.contract.action.values() for name in action.outputs()}
     is_placed = all(draft.action(key).offset is not None for key in group)
     heads = [head for head in candidates(draft) if is_placed or head.name not in taken]
     return [head for head in heads if layouts(draft, head, group) and not contradiction(draft, head, group)]
@@ -63,8 +73,20 @@ def _choose_output(draft: Draft, group: Mapping[str, Space]) -> None:
 
     fitting = _fitting(draft, group)
     heads, level, why = narrow(draft, fitting, group)
-    if not heads:
+    if not heads and len(group) == 1 and (apart := branch_heads(draft, next(iter(group)))):
+        fields = {"output": apart[0].name, "further_outputs": tuple(head.name for head in apart[1:])}
+        why = f"there is an output for each branch; to confirm their order, {setting(_part(group), **fields)}"
+        draft.set_action(next(iter(group)), "assumed", why, **fields)
+    elif not heads:
         draft.refuse(_part(group), _mismatch(draft, candidates(draft), group))
+    elif len(fitting) == 1 and (wider := overshadowing(draft, heads[0])):
+        facts = f"only output {heads[0].name!r} fits {_wanted(draft, group)}, but it may be a value, and"
+        facts += f" output {wider.name!r} of shape {_row_shape(draft, wider)} the action for another env"
+        if suggests(heads[0].name, "value"):
+            draft.refuse(_part(group), f"{facts}; use the env of training, or {choose(heads[0])}")
+        else:
+            why = f"{facts}; to confirm it, {choose(heads[0])}"
+            draft.set_action(next(iter(group)), "assumed", why, output=heads[0].name)
     elif len(heads) > 1:
         readings = {f"output {head.name!r} ({head})": choose(head) for head in heads}
         draft.refuse_as_ambiguous(_part(group), f"{len(heads)} outputs fit {_wanted(draft, group)}", readings)
@@ -141,6 +163,17 @@ def _likely_fix(draft: Draft, heads: list[Head], group: Mapping[str, Space], wid
     fix = "use the env that the model was trained in"
     if names:
         return f"{fix}, or change {' and '.join(f'{part}.{name}={getattr(action, name)}' for name in names)}"
-    if len(group) == len(heads) == 1 and heads[0].size > width and heads[0].kinds() == {"raw"}:
-        return f"{fix}, or read only its first {width} with {setting(part, output=heads[0].name, offset=0)}"
+    if len(group) > 1 or len(heads) > 1:
+        return fix
+    head, leaf = heads[0], group[key]
+    if head.size == width and len(long_axes(head.shape)) > 1:
+        return f"{fix}, or read its numbers as they lie with {setting(part, output=head.name, offset=0)}"
+    if head.kinds() != {"raw"}:
+        return fix
+    if head.size > width:
+        return f"{fix}, or read only its first {width} with {setting(part, output=head.name, offset=0)}"
+    if head.size == size_of(leaf) and set(branches(leaf)) == {2}:
+        return f"{fix}, or {setting(part, decode='threshold')} if that is the logit of the second choice"
+    if head.size == size_of(leaf) and branches(leaf):
+        return f"{fix}, or {setting(part, decode='as_is')} if it holds indices"
     return fix

@@ -130,6 +130,8 @@ def check_names(draft: Draft) -> None:
             _require_leaf(draft, f"inputs.{name}", f"inputs.{name}.keys", key, known)
     for key, action in contract.action.items():
         _require(draft, f"{action_key(key)}.output", action.output, outputs, "output")
+        for name in action.further_outputs or ():
+            _require(draft, f"{action_key(key)}.further_outputs", name, outputs, "output")
         _require(draft, f"{action_key(key)}.log_std", action.log_std, outputs, "output")
         if draft.acted and key not in draft.acted:
             parts = ", ".join(f"{action_key(leaf)}.FIELD" for leaf in draft.acted)

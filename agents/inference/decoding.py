@@ -7,7 +7,7 @@ from policyrunner.agents.draft import Draft, action_key, setting
 from policyrunner.agents.inference.declared import brief
 from policyrunner.agents.inference.layouts import Piece
 from policyrunner.agents.inference.names import suggests, words
-from policyrunner.agents.spaces import Space, branches, starts
+from policyrunner.agents.spaces import Space, branches, size_of, starts
 from policyrunner.policies.analysis import Head, Kind, Range
 
 
@@ -24,6 +24,25 @@ def decode(draft: Draft, key: str, head: Head, piece: Piece) -> None:
         _decode_scores(draft, key, head, piece, leaf)
 
 
+def decode_joined(draft: Draft, key: str, heads: list[Head]) -> None:
+    """Settle the decoding of a leaf whose numbers lie in several outputs."""
+    leaf, kinds = draft.acted[key], {kind for head in heads for kind in head.kinds()}
+    total, counts = sum(head.size for head in heads), branches(leaf)
+    if draft.action(key).offset is None and total not in (size_of(leaf), sum(counts)):
+        part = action_key(key)
+        draft.refuse(part, f"{total} numbers do not fit {brief(leaf)}; correct {part}.further_outputs")
+    elif not counts:
+        draft.set_action(key, "known", "the numbers can leave the space's bounds", decode="clip")
+    elif kinds <= {"indices", "integers"}:
+        draft.set_action(key, "known", "the graph has already chosen", decode="as_is")
+    else:
+        draft.set_action(key, "known", "there is a score for each choice", decode="argmax")
+        if kinds == {"probabilities"}:
+            draft.set_action(key, "known", "they come from a softmax", scores="probabilities")
+        elif not draft.deterministic:
+            _assume_scores(draft, key, heads[0])
+
+
 def _decode_numbers(draft: Draft, key: str, head: Head, piece: Piece, leaf: spaces.Box) -> None:
     bounds, kinds = head.bounds(piece.offset, piece.width), head.kinds(piece.offset, piece.width)
     low, high = leaf.low.ravel().astype(np.float64), leaf.high.ravel().astype(np.float64)
@@ -37,15 +56,20 @@ def _decode_numbers(draft: Draft, key: str, head: Head, piece: Piece, leaf: spac
         other = setting(action_key(key), decode="rescale")
         why = f"the means are in the env's units; if RLlib trained with normalize_actions, {other}"
         draft.set_action(key, "assumed", why, decode="clip")
-    elif not bounds.is_bounded or not leaf.is_bounded() or kinds == {"probabilities"}:
+    elif not bounds.is_bounded or not _has_bounds(leaf) or kinds == {"probabilities"}:
         draft.set_action(key, "known", "the numbers can leave the space's bounds", decode="clip")
     else:
         _decode_other_bounds(draft, key, bounds, kinds, leaf)
 
 
+def _has_bounds(leaf: spaces.Box) -> bool:
+    """Envs often write the largest number of their type for "no bound"."""
+    return bool((np.abs(np.array([leaf.low, leaf.high], np.float64)) < 2**31 - 1).all())
+
+
 def _is_stretched(leaf: spaces.Box) -> bool:
     """Whether rescaling from -1 to 1 is possible, and would differ from clipping."""
-    return leaf.is_bounded() and bool((leaf.low != -1).any() or (leaf.high != 1).any())
+    return _has_bounds(leaf) and bool((leaf.low != -1).any() or (leaf.high != 1).any())
 
 
 def _decode_other_bounds(draft: Draft, key: str, bounds: Range, kinds: set[Kind], leaf: spaces.Box) -> None:
@@ -120,6 +144,9 @@ def _decode_scores(draft: Draft, key: str, head: Head, piece: Piece, leaf: Space
     counts = head.branches(piece.offset, piece.width)
     if piece.quantile_axis is not None:
         _decode_quantiles(draft, key, head, piece.quantile_axis)
+    elif piece.form == "thresholds" and not isinstance(leaf, spaces.MultiBinary):
+        why = f"output {head.name!r} is the chance of the second choice; to confirm it"
+        draft.set_action(key, "assumed", f"{why}, {setting(part, decode=name)}", decode=name)
     elif kinds & {"tanh", "rescaled", "clipped"} or counts not in (None, branches(leaf)):
         why = (
             f"output {head.name!r} holds {head}, which is unusual for {brief(leaf)}; if this is the right env"

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from policyrunner.agents.contract import Input, Level
 from policyrunner.agents.draft import Draft, setting
 from policyrunner.agents.inference.declared import brief
-from policyrunner.agents.inference.shapes import input_specs, row_shape
-from policyrunner.agents.spaces import Space, branches, encoded_size, shape_of, size_of
+from policyrunner.agents.inference.shapes import input_specs, long_axes, row_shape
+from policyrunner.agents.spaces import Space, branches, encoded_size, shape_of, size_of, starts
 from policyrunner.policies.analysis import Use
 
 # The usual transpositions, by rank; 4 is a stack of frames.
@@ -43,21 +43,25 @@ def fit(leaf: Space, use: Use, fed: Input) -> Fit | None:
 
 def _fit_choices(leaf: Space, use: Use, fed: Input) -> Fit | None:
     if use.size == size_of(leaf) and not fed.one_hot:
-        if use.choices is None or list(use.choices) == branches(leaf) or fed.one_hot is False:
+        if use.choices is None:
             return Fit()
-        # One table may serve several entries, and is then as long as the longest needs.
-        return Fit() if use.size > 1 and set(use.choices) == {max(branches(leaf))} else None
+        if starts(leaf).min() >= 0 and _has_rows(use.choices, (starts(leaf) + branches(leaf)).tolist()):
+            return Fit()
+        if _has_rows(use.choices, branches(leaf)):
+            return Fit("known", "the graph looks it up among just as many places", {"from_zero": True})
+        return Fit() if fed.one_hot is False else None
     if use.size == sum(branches(leaf)) and fed.one_hot is not False and use.choices is None:
         return Fit("known", "it has a place for each choice", {"one_hot": True})
     return None
 
 
-def _long_axes(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+def _has_rows(rows: Sequence[int], counts: list[int]) -> bool:
+    """One table may serve several entries, and is then as long as the longest needs."""
+    return list(rows) == counts or set(rows) == {max(counts)}
 
 
 def _fit_layout(shape: tuple[int, ...], use: Use) -> Fit | None:
-    ours, theirs, key = _long_axes(shape), _long_axes(use.shape), f"inputs.{use.spec.name}"
+    ours, theirs, key = long_axes(shape), long_axes(use.shape), f"inputs.{use.spec.name}"
     if ours == theirs:
         is_cube = len(shape) == 3 and len(set(shape)) == 1 and shape[0] > 1
         return Fit("ambiguous") if is_cube and (use.is_convolved or shape[0] in (3, 4)) else Fit()
@@ -73,9 +77,9 @@ def _fit_layout(shape: tuple[int, ...], use: Use) -> Fit | None:
         )
     for axes in _IMAGE_LAYOUTS.get(len(shape), []):
         moved = tuple(shape[axis] for axis in axes)
-        if _long_axes(moved) == theirs:
+        if long_axes(moved) == theirs:
             return Fit("known", f"the env gives {shape} and the model takes {moved}", {"transpose": axes})
-        if len(shape) == 4 and _long_axes((moved[0] * moved[1], *moved[2:])) == theirs:
+        if len(shape) == 4 and long_axes((moved[0] * moved[1], *moved[2:])) == theirs:
             other = setting(key, transpose=(3, 0, 1, 2))
             why = f"the frames are joined into channels, one frame after the other; otherwise {other}"
             return Fit("assumed", why, {"transpose": axes})
@@ -169,6 +173,12 @@ def _likely_fix(draft: Draft, name: str, parts: list[Space]) -> str | None:
     shape, has = shape_of(parts[0]), sum(encoded_size(leaf, True) for leaf in parts)
     if fed.transpose is not None and sorted(fed.transpose) != list(range(len(shape))):
         return f"{key}.transpose must list each of its {len(shape)} axes once, from 0"
+    if (
+        use.choices
+        and use.size == size_of(parts[0])
+        and max(branches(parts[0]), default=np.inf) < min(use.choices)
+    ):
+        return f"use the env of training, or {setting(key, one_hot=False)} if the model has rows to spare"
     if use.choices or not has:
         return None
     if has == use.size and len(parts) == 1 and isinstance(parts[0], spaces.Box):

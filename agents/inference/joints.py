@@ -11,6 +11,8 @@ def match_joints(draft: Draft) -> None:
     """Check the two lists of names, and settle which numbers they reorder."""
     ours, theirs = draft.contract.joints.model, draft.contract.joints.env
     if ours is None or theirs is None:
+        draft.contract.joints.env = None  # on its own, it has no bearing on any decision
+        draft.contract.reasons.pop("joints.env", None)
         return
     faults = [
         f"{side} {fault} {', '.join(map(repr, names))}"

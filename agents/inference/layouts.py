@@ -1,7 +1,7 @@
 """The ways in which one output can hold some leaves of the action space."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from policyrunner.agents.contract import Action
 from policyrunner.agents.draft import Draft
-from policyrunner.agents.spaces import Space, branches, size_of
+from policyrunner.agents.inference.shapes import long_axes
+from policyrunner.agents.spaces import Space, branches, shape_of, size_of
 from policyrunner.policies.analysis import Head
 
 Form: TypeAlias = Literal["numbers", "indices", "scores", "thresholds", "quantiles"]
@@ -42,9 +43,10 @@ def layouts(draft: Draft, head: Head, wanted: Mapping[str, Space]) -> list[Layou
     """Every usual way for the leaves, in order, to fill an output, in keeping with what is settled."""
     found: list[Layout] = []
     for spread, form in itertools.product(("none", "each", "last"), _FORMS[None]):
-        layout, width = _lay_out(draft, wanted, spread, form)
+        layout, width = _lay_out(draft, head, wanted, spread, form)
         if width == head.size and layout not in found and _holds(draft, head, wanted, layout):
             found.append(layout)
+    found = [layout for layout in found if len(wanted) > 1 or _is_in_order(draft, head, wanted, layout)]
     if len(wanted) == 1 and (piece := _quantiles(draft, head, *next(iter(wanted.items())))):
         is_set = draft.action(next(iter(wanted))).quantile_axis is not None
         found = [dict.fromkeys(wanted, piece)] if is_set or not found else found
@@ -56,20 +58,38 @@ def layouts(draft: Draft, head: Head, wanted: Mapping[str, Space]) -> list[Layou
     return [pieces] if len(pieces) == len(wanted) else []
 
 
-def _piece(leaf: Space, form: Form, offset: int) -> Piece:
+def _is_in_order(draft: Draft, head: Head, wanted: Mapping[str, Space], layout: Layout) -> bool:
+    """Whether an output's axes are those of its one leaf. A transposed one is never just reshaped."""
+    ((key, leaf),), axes = wanted.items(), long_axes(head.shape)
+    piece, entries = layout[key], long_axes(shape_of(leaf))
+    if len(axes) < 2 or draft.action(key).offset is not None:
+        return True
+    if piece.form == "scores":
+        return not entries or set(branches(leaf)) == {axes[-1]}
+    if piece.log_std_offset is not None:
+        return axes[0] == 2
+    return len(entries) < 2 or axes == entries
+
+
+def _piece(draft: Draft, head: Head, key: str, form: Form, offset: int) -> Piece:
+    leaf = draft.acted[key]
     if isinstance(leaf, spaces.Box):
         return Piece("numbers", offset, size_of(leaf))
-    if form == "scores" or (form == "thresholds" and not isinstance(leaf, spaces.MultiBinary)):
+    is_switch = isinstance(leaf, spaces.MultiBinary) or (
+        set(branches(leaf)) == {2}
+        and (draft.action(key).decode == "threshold" or head.kinds(offset, size_of(leaf)) == {"sigmoid"})
+    )
+    if form == "scores" or (form == "thresholds" and not is_switch):
         return Piece("scores", offset, sum(branches(leaf)))
     return Piece(form, offset, size_of(leaf))
 
 
-def _lay_out(draft: Draft, wanted: Mapping[str, Space], spread: str, form: Form) -> tuple[Layout, int]:
+def _lay_out(draft: Draft, head: Head, wanted: Iterable[str], spread: str, form: Form) -> tuple[Layout, int]:
     """Leaves one after the other, with log-stds nowhere, after each leaf's means, or after everything."""
     layout, end = {}, 0
-    for key, leaf in wanted.items():
+    for key in wanted:
         settled = _FORMS.get(draft.action(key).decode, ())
-        layout[key] = piece = _piece(leaf, settled[0] if len(settled) == 1 else form, end)
+        layout[key] = piece = _piece(draft, head, key, settled[0] if len(settled) == 1 else form, end)
         end += piece.width
         if spread == "each" and piece.form == "numbers":
             layout[key], end = Piece("numbers", piece.offset, piece.width, end), end + piece.width
@@ -85,7 +105,8 @@ def _holds(draft: Draft, head: Head, wanted: Mapping[str, Space], layout: Layout
 
 def _place(draft: Draft, head: Head, key: str, leaf: Space) -> Piece | None:
     action = draft.action(key)
-    pieces = (_piece(leaf, form, action.offset or 0) for form in _FORMS.get(action.decode, _FORMS[None]))
+    forms = _FORMS.get(action.decode, _FORMS[None])
+    pieces = (_piece(draft, head, key, form, action.offset or 0) for form in forms)
     return next(
         (p for p in pieces if p.offset + p.width <= head.size and _can_be(head, leaf, p, action)), None
     )

@@ -1,7 +1,7 @@
 """Which inputs are fed what an output gave at the step before."""
 
 from policyrunner.agents.draft import Draft, setting
-from policyrunner.agents.inference.names import suggests
+from policyrunner.agents.inference.names import is_next_of, suggests, words
 from policyrunner.policies.analysis import Head
 
 
@@ -15,23 +15,32 @@ def pair_proven(draft: Draft) -> None:
             draft.warn(f"input {name!r} is set to follow output {draft.input(name).output!r}, but {why}")
 
 
-def alike(draft: Draft, name: str) -> list[Head]:
-    """The open outputs that could be fed to an input: those of its size that depend on it."""
+def _alike(draft: Draft, name: str) -> list[Head]:
+    """The open outputs that could be fed to an input: those of its size and sort of number."""
     use, acting = draft.graph.inputs[name], {action.output for action in draft.contract.action.values()}
-    sized = [head for head in draft.open_outputs() if head.size == use.size and name in head.inputs]
+    sorts = {spec.name: spec.dtype.kind for spec in draft.policy.outputs}
+    sized = [h for h in draft.open_outputs() if h.size == use.size and sorts[h.name] == use.spec.dtype.kind]
     return [head for head in sized if head.name not in acting and head.density is None]
 
 
+def namesake(draft: Draft, name: str) -> str | None:
+    """The output that is named as an input's next value, as "h_out" is for "h_in"."""
+    named = [head.name for head in _alike(draft, name) if is_next_of(head.name, name)]
+    return named[0] if len(named) == 1 else None
+
+
 def successors(draft: Draft, name: str) -> list[str]:
-    """Those of `alike` for which there is more to go by than a mere path."""
-    graph, use, heads = draft.graph, draft.graph.inputs[name], alike(draft, name)
+    """The outputs that could follow an input, and for which there is more to go by than a mere path."""
+    graph, use, twin = draft.graph, draft.graph.inputs[name], namesake(draft, name)
     if len(draft.open_outputs()) < 2:  # something must be left to act with
         return []
     declared = draft.input(name).role == "memory"
     is_likely = declared or suggests(name, "memory")
+    heads = [head for head in _alike(draft, name) if name in head.inputs]
     heads = [h for h in heads if is_likely or graph.carries(h.name, name) or graph.is_hidden(h.name)]
     heads = [head for head in heads if not _is_named_otherwise(head.name)] or (heads if declared else [])
-    return [head.name for head in [head for head in heads if head.shape == use.shape] or heads]
+    found = [head.name for head in [head for head in heads if head.shape == use.shape] or heads]
+    return [*found, twin] if twin and twin not in found else found
 
 
 def _is_named_otherwise(output: str) -> bool:
@@ -42,14 +51,9 @@ def pair_assumed(draft: Draft) -> None:
     """Pair what is left where one reading fits, as in an unrolled cell or a counter."""
     names = [name for name in draft.inputs_with(None, "memory") if _is_open(draft, name)]
     options = {name: found for name in names if (found := successors(draft, name))}
-    pairs = draft.graph.pair_by_flow(options)
+    pairs = _pairs(draft, options)
     for name, outputs in options.items():
         part, left = f"inputs.{name}", [output for output in outputs if output not in pairs.values()]
-        named = [output for output in left if suggests(output, "memory")]
-        if len(options) == 1 and left and all(draft.graph.is_copy(left[0], output) for output in left):
-            pairs[name] = (named or left)[-1]
-        elif len(options) == 1 and len(named) == 1:
-            pairs.setdefault(name, named[0])
         if name in pairs:
             same = setting(part, output=pairs[name])
             why = f"it is memory, and output {pairs[name]!r} is its next value; to confirm it, {same}"
@@ -62,13 +66,38 @@ def pair_assumed(draft: Draft) -> None:
             )
 
 
+def _pairs(draft: Draft, options: dict[str, list[str]]) -> dict[str, str]:
+    """By the flow of data, then by name. Neither is a proof, so where the two cross, neither counts."""
+    graph = draft.graph
+    by_name = {name: twin for name in options if (twin := namesake(draft, name))}
+    by_flow = graph.pair_by_flow(options)
+    owners = {output: name for name, output in by_name.items()}
+    if len(owners) < len(by_name) or any(owners.get(out, name) != name for name, out in by_flow.items()):
+        return {}
+    pairs = by_flow | by_name
+    if len(options) == 1 and not by_name:
+        ((name, outputs),) = options.items()
+        left = [output for output in outputs if output != pairs.get(name)]
+        named = [output for output in left if suggests(output, "memory")]
+        if left and all(graph.is_copy(left[0], output) for output in left) and name not in pairs:
+            pairs[name] = (named or left)[-1]
+        elif len(named) == 1:
+            pairs.setdefault(name, named[0])
+    return pairs
+
+
 def _is_open(draft: Draft, name: str) -> bool:
     fed = draft.input(name)
     if fed.output is not None or f"inputs.{name}" in draft.problems or fed.window:
         return False
     # Without a space, the input that the observation goes to must not be mistaken for memory.
     others = [other for other in draft.inputs_with(None, "observation") if other != name]
-    return fed.role == "memory" or bool(others and not suggests(name, "observation"))
+    return fed.role == "memory" or bool(others and not is_named_observation(draft, name))
+
+
+def is_named_observation(draft: Draft, name: str) -> bool:
+    """Earlier observations that the model hands on, as from "past_obs_out" to "past_obs_in", are memory."""
+    return suggests(name, "observation") and not (len(words(name)) > 1 and namesake(draft, name))
 
 
 def check_memory(draft: Draft) -> None:

@@ -7,15 +7,22 @@ _HINTS = {
     "previous_reward": r"(prev|previous|last) rewards?",
     "first_step": r"is init|is first|episode starts?|dones?$|resets?$",
     "length": r"seq lens?|sequence lengths?|batch size",
+    "deterministic": r"deterministic|greedy",
+    "exploring": r"is exploring|explore|stochastic",
     "noise": r"epsilon|eps|noise",
     "mask": r"masks?|legal actions|(avail|available|valid) actions",
     "log_std": r"log ?(std|sigma)s?",
     "spread": r"log ?(std|sigma|var)s?|stds?|stddev|sigmas?",
     "value": r"values?(?<!q values)(?<!q value)(?<!action values)|vf|critic|log ?probs?$|logp|entropy",
     "observation": r"obs|observations?",
-    "action": r"actions?|act|mu|means?|logits|probs|probabilities|policy$|pi$|q values?|qvalues|quantiles",
+    "means": r"mus?|means?|loc|continuous",
+    "scores": r"logits|probs|probabilities|discrete",
+    "action": r"actions?|act|mus?|means?|logits|probs|probabilities|policy$|pi$|q values?|qvalues|quantiles",
     "memory": r"states?|hidden|cell|memory|mem|recurrent|rnn|lstm|gru|carry|count|counter|[hc][xn]?",
 }
+_TRAILING = {"input", "obs", "observation", "output", "head", "action", "logits", "probs", "mean", "mu"}
+_BEFORE = {"in", "ins", "input", "prev", "previous", "last", "old", "initial"}
+_AFTER = {"out", "outs", "output", "next", "new", "updated", "final"}
 
 
 def words(name: str) -> list[str]:
@@ -38,9 +45,24 @@ def likeness(name: str, key: str) -> int:
     ours, theirs = words(name), words(key)
     if name == key:
         return 2 * len(theirs) + 2
+    if theirs and ours[-len(theirs) - 1 : -1] == theirs and ours[-1] in _TRAILING and not theirs[0].isdigit():
+        return 2 * len(theirs) - 1
     if not theirs or ours[-len(theirs) :] != theirs:
         return 0
     # torch numbers the inputs that it has no name for, so a number counts only after a telling word.
     if theirs[0].isdigit() and not (suggests(name, "observation") or suggests(name, "action")):
         return 0
     return 2 * len(theirs) + (ours == theirs)
+
+
+def is_next_of(output: str, name: str) -> bool:
+    """Whether an output is named as an input's next value.
+
+    >>> is_next_of("h_out", "h_in"), is_next_of("next_state", "state"), is_next_of("c_out", "h_in")
+    (True, True, False)
+    """
+    before, after = words(name), words(output)
+    stem = [word for word in before if word not in _BEFORE]
+    return bool(stem and _AFTER.intersection(after)) and stem == [
+        word for word in after if word not in _AFTER | _BEFORE
+    ]

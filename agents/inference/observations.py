@@ -13,7 +13,7 @@ from policyrunner.agents.inference.signals import may_be_signal
 from policyrunner.agents.normalization import Normalization
 
 # How likely an input is to be an observation, from sure to hardly. The likelier ones choose first.
-_DECLARED, _NAMED, _PLAIN, _LOOPED, _UNLIKELY = range(5)
+_DECLARED, _NAMED, _PLAIN, _LOOPED, _UNUSED, _UNLIKELY = range(6)
 
 
 def bind_observations(draft: Draft, statistics: Normalization | None) -> None:
@@ -21,7 +21,7 @@ def bind_observations(draft: Draft, statistics: Normalization | None) -> None:
     _bind_by_name(draft)
     ranks = {name: _rank(draft, name) for name in _unbound(draft)}
     for rank in sorted(set(ranks.values())):
-        if rank == _UNLIKELY and _taken(draft):
+        if rank >= _UNUSED and _taken(draft):
             break
         names = [name for name in ranks if ranks[name] == rank]
         _bind_by_shape(draft, names)
@@ -95,14 +95,15 @@ def _bind(draft: Draft, name: str, keys: list[str], level: Level, why: str) -> N
 def _rank(draft: Draft, name: str) -> int:
     if draft.input(name).role == "observation":
         return _DECLARED
-    if suggests(name, "observation"):
+    if memory.is_named_observation(draft, name):
         return _NAMED
+    is_handed_back = any(h.passes == name for h in draft.graph.outputs.values())
     is_used = any(name in head.inputs for head in draft.open_outputs())
-    if not is_used or may_be_signal(draft, name):
+    if may_be_signal(draft, name) or (not is_used and (is_handed_back or suggests(name, "memory"))):
         return _UNLIKELY
     if memory.successors(draft, name):
-        return _UNLIKELY if suggests(name, "memory") else _LOOPED
-    return _PLAIN
+        return _UNLIKELY if suggests(name, "memory") or memory.namesake(draft, name) else _LOOPED
+    return _PLAIN if is_used else _UNUSED
 
 
 def _bind_by_name(draft: Draft) -> None:
@@ -137,6 +138,8 @@ def _shape_reason(draft: Draft, name: str, key: str) -> tuple[Level, str]:
     if not key:
         rivals = [other for other in _unbound(draft) if other != name and _fits(draft, other, key)]
         used = [other for other in rivals if any(other in head.inputs for head in draft.open_outputs())]
+        if memory.is_named_observation(draft, name):  # the others' roles are told as assumptions anyway
+            used = [other for other in used if _rank(draft, other) != _UNLIKELY]
         if not used:
             return "known", "the observation fits it"
         other = setting(f"inputs.{used[0]}", role="observation")

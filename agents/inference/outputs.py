@@ -8,7 +8,7 @@ from gymnasium import spaces
 from policyrunner.agents.contract import Level
 from policyrunner.agents.draft import Draft
 from policyrunner.agents.inference.names import likeness, suggests
-from policyrunner.agents.spaces import Space
+from policyrunner.agents.spaces import Space, branches
 from policyrunner.policies.analysis import Head
 
 _CHOSEN = {"indices", "integers"}
@@ -46,6 +46,29 @@ def contradiction(draft: Draft, head: Head, wanted: Mapping[str, Space]) -> str 
     if len(draft.acted) == 1 and sorts == {"discrete" if is_box[0] else "continuous"}:
         return f"a {sorts.pop()} action, judging by its log-probability"
     return None
+
+
+def overshadowing(draft: Draft, head: Head) -> Head | None:
+    """A wider head, beside which a lone raw number is as likely to be a critic's value as the action."""
+    if len(draft.acted) > 1 or head.size > 1 or head.kinds() != {"raw"} or draft.ruled_out:
+        return None
+    if suggests(head.name, "action") or any(other.density for other in draft.graph.outputs.values()):
+        return None
+    rivals = [other for other in candidates(draft) if other.features and not other.features & head.features]
+    return next((other for other in rivals if other.size > 1 and not draft.graph.is_hidden(other.name)), None)
+
+
+def branch_heads(draft: Draft, key: str) -> list[Head]:
+    """An output for each branch of a leaf, by its number of choices and then in order; else none."""
+    counts, taken = branches(draft.acted[key]), {a.output for a in draft.contract.action.values()}
+    heads = [head for head in candidates(draft) if head.name not in taken]
+    chosen = [(sum(h.branches() or ()), h) for h in heads if h.size == 1 and h.kinds() == {"indices"}]
+    scored = [(h.size, h) for h in heads if h.size > 1 and not h.kinds() & _CHOSEN]
+    for sized in (chosen, scored):
+        if len(counts) > 1 and sorted(size for size, _ in sized) == sorted(counts):
+            waiting = {count: [head for size, head in sized if size == count] for count in counts}
+            return [waiting[count].pop(0) for count in counts]
+    return []
 
 
 def narrow(draft: Draft, heads: list[Head], wanted: Mapping[str, Space]) -> tuple[list[Head], Level, str]:
@@ -90,6 +113,8 @@ def _clues(draft: Draft, left: list[Head], wanted: Mapping[str, Space]) -> Itera
         yield Clue(
             "known", "it has the leaf's name and shape", lambda h: likeness(h.name, next(iter(wanted))) > 0
         )
+        sort = "means" if isinstance(next(iter(wanted.values())), spaces.Box) else "scores"
+        yield Clue("assumed", f"it is named as {sort}", lambda h: suggests(h.name, sort))
     named = [head for head in left if _is_named_action(head)]
     shaped = [head for head in left if _is_shaped_as_action(head, wanted)]
     if not named or not shaped or any(head in named for head in shaped):  # if they disagree, neither decides
@@ -98,6 +123,10 @@ def _clues(draft: Draft, left: list[Head], wanted: Mapping[str, Space]) -> Itera
         yield Clue(
             "assumed", "the others are named as values or deviations", lambda h: not _is_named_otherwise(h)
         )
+        if any(isinstance(leaf, spaces.Discrete) for leaf in wanted.values()):
+            yield Clue(
+                "assumed", "the others are lone Sigmoids", lambda h: (h.size, h.kinds()) != (1, {"sigmoid"})
+            )
         yield Clue("assumed", "the others hand back the observation", lambda h: h.passes is None)
 
 

@@ -16,17 +16,24 @@ _EXAMPLE = 10  # a length to show in messages
 
 def input_specs(policy: Policy) -> dict[str, TensorSpec]:
     """The inputs by name. Where open sizes keep the batch axis from being probed, it is the first."""
-    return {
-        spec.name: TensorSpec(spec.name, spec.dtype, spec.shape, 0)
-        if spec.batch_axis is None and spec.shape and not isinstance(spec.shape[0], int)
-        else spec
-        for spec in policy.inputs
-    }
+    unranked = {value.name for value in policy.model.graph.inputs if value.shape is None}
+    specs = {spec.name: spec for spec in policy.inputs}
+    for name, spec in specs.items():
+        if name in unranked:  # taken for a batch of vectors, as `Policy` takes it
+            specs[name] = TensorSpec(name, spec.dtype, (None, None), 0)
+        elif spec.batch_axis is None and spec.shape and not isinstance(spec.shape[0], int):
+            specs[name] = TensorSpec(name, spec.dtype, spec.shape, 0)
+    return specs
 
 
 def row_shape(spec: TensorSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
     """A tensor's shape for one agent, less the batch axis."""
     return tuple(size for axis, size in enumerate(shape) if axis != spec.batch_axis)
+
+
+def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape without its axes of length 1, which leave the order of its numbers as it is."""
+    return tuple(size for size in shape if size != 1)
 
 
 def fix_open_shapes(policy: Policy, contract: Contract) -> dict[str, tuple[int, ...]]:

@@ -1,12 +1,13 @@
 """Inputs that are neither observations nor memory: masks, flags, noise, constants and previous actions."""
 
+from gymnasium import spaces
+
 from policyrunner.agents.contract import Reason
 from policyrunner.agents.draft import Draft, setting
-from policyrunner.agents.inference import memory
-from policyrunner.agents.inference.names import suggests
-from policyrunner.agents.spaces import branches, encoded_size, mask_size, size_of
+from policyrunner.agents.inference.names import is_next_of, suggests
+from policyrunner.agents.spaces import Space, branches, encoded_size, mask_size, size_of
 
-_NAMED_ROLES = ("previous_action", "first_step", "length", "noise", "mask")
+_NAMED_ROLES = ("previous_action", "first_step", "length", "deterministic", "exploring", "noise", "mask")
 
 
 def find_masks(draft: Draft) -> None:
@@ -36,6 +37,26 @@ def find_mask_entry(draft: Draft) -> None:
         draft.set_part("mask", mask, reason, {"key": keys[0]})
 
 
+def find_spare_mask_entry(draft: Draft) -> None:
+    """The model takes a mask, and the observation has one entry of flags left that no input is fed."""
+    space, mask = draft.contract.action_space, draft.contract.mask
+    if space is None or mask.use is False or not draft.inputs_with("mask"):
+        return
+    fed = {
+        key for name in draft.inputs_with("observation") for key in draft.input(name).keys or draft.observed
+    }
+    spare = {key: leaf for key, leaf in draft.observed.items() if key not in fed and _holds_flags(leaf)}
+    if len(keys := [key for key, leaf in spare.items() if size_of(leaf) == mask_size(space)]) == 1:
+        why = f"only the entry {keys[0]!r} is left for the mask; otherwise {setting('mask', use=False)}"
+        draft.set_part("mask", mask, Reason("assumed", why), {"key": keys[0]})
+
+
+def _holds_flags(leaf: Space) -> bool:
+    if isinstance(leaf, spaces.Box):
+        return bool((leaf.low == 0).all() and (leaf.high == 1).all())
+    return set(branches(leaf)) == {2}
+
+
 def may_be_signal(draft: Draft, name: str) -> bool:
     """Whether there is a sign that an input is something else than an observation or memory."""
     use = draft.graph.inputs[name]
@@ -47,7 +68,7 @@ def needed_inputs(draft: Draft) -> set[str] | None:
     actions = [draft.action(key) for key in draft.acted]
     if not actions or any(action.output is None for action in actions):
         return None
-    pending = [name for action in actions for name in (action.output, action.log_std) if name]
+    pending = [name for action in actions for name in (*action.outputs(), action.log_std) if name]
     needed: set[str] = set()
     while pending:
         fresh = draft.graph.outputs[pending.pop()].inputs - needed
@@ -86,6 +107,11 @@ def _find_by_name(draft: Draft, name: str) -> None:
         assume("the flag of an episode's first step", role="first_step")
     elif suggests(name, "length") and size == 1:
         assume("a count of steps or agents, which is 1", role="constant", value=1.0)
+    elif size == 1 and (suggests(name, "deterministic") or suggests(name, "exploring")):
+        is_on = suggests(name, "deterministic") == draft.deterministic
+        other = setting(f"inputs.{name}", value=int(not is_on))
+        why = f"it is named as a switch for sampling; otherwise {other}"
+        draft.set_input(name, "assumed", why, role="constant", value=float(is_on))
     elif suggests(name, "noise") and draft.graph.inputs[name].spec.dtype.kind == "f":
         assume("noise", role="noise")
     elif suggests(name, "mask") and space is not None and size == mask_size(space):
@@ -114,10 +140,11 @@ def settle_rest(draft: Draft) -> None:
 
 def _refuse_unexplained(draft: Draft, name: str) -> None:
     use, part = draft.graph.inputs[name], f"inputs.{name}"
+    acting = {action.output for action in draft.contract.action.values()}
     readings = {
         f"memory, from output {head.name!r}": setting(part, role="memory", output=head.name)
-        for head in memory.alike(draft, name)
-        if len(draft.open_outputs()) > 1
+        for head in draft.open_outputs()
+        if head.size == use.size and (head.name not in acting or is_next_of(head.name, name))
     }
     readings["a constant, such as 0"] = setting(part, role="constant", value=0)
     if use.size == 1:
@@ -125,6 +152,8 @@ def _refuse_unexplained(draft: Draft, name: str) -> None:
         readings["1 at an episode's first step"] = setting(part, role="first_step")
     if use.size == _action_size(draft, name, False):
         readings["the previous action"] = setting(part, role="previous_action")
+    if draft.contract.action_space is not None and use.size == mask_size(draft.contract.action_space):
+        readings["the action mask"] = setting(part, role="mask")
     if use.spec.dtype.kind == "f":
         readings["normal noise"] = setting(part, role="noise")
     entries = ", ".join(f"{key!r} {leaf.shape}" for key, leaf in draft.observed.items() if key)

@@ -15,6 +15,9 @@ from policyrunner.tensors import TensorSpec
 
 _NEVER = -15.0  # a logit this far down is never chosen; log(1e-7), a common floor, is -16.1
 _PIXEL_FACTOR = 1 / 30  # dividing by 255, by 127.5 or by the deviation of photographs all pass
+_KEEPS_UNITS = frozenset(
+    {"Clip", "Pad", "Resize", "AveragePool", "MaxPool", "GlobalAveragePool", "ReduceMean"}
+)
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,7 @@ def _leading_arithmetic(value: ir.Value) -> tuple[float, bool]:
                     return factor, False  # pixels, whatever is done to them next
             steps.append(node.op_type)
             is_per_entry |= sizes.size > 1
-        elif not moved(node) and node.op_type != "Clip":
+        elif not moved(node) and node.op_type not in _KEEPS_UNITS:
             break
         value = node.outputs[0]
     has_both = bool({"Add", "Sub"} & set(steps) and {"Mul", "Div"} & set(steps))

@@ -38,7 +38,7 @@ class Range(NamedTuple):
 
     def within(self, low: Array | float, high: Array | float) -> bool:
         """Whether every entry keeps to these bounds, up to float32 rounding."""
-        slack = 1e-5 * np.nan_to_num(np.maximum(np.abs(low), np.abs(high)), posinf=0)
+        slack = 1e-5 * np.nan_to_num(np.maximum(np.abs(low), np.abs(high), dtype=np.float64), posinf=0)
         return bool((self.low >= low - slack).all() and (self.high <= high + slack).all())
 
 

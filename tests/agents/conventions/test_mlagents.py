@@ -138,3 +138,15 @@ def test_the_previous_action_is_the_last_discrete_choice():
         unity("float[N, 1] obs_0, int32[N, 1] prev_action", "int64[N, 1] discrete_actions", body), None, None
     )
     assert [agent.act(f32(0.5)) for _ in range(3)] == [1, 0, 1]
+
+
+def test_continuous_actions_are_never_rescaled():
+    assert drive(continuous(), None, Box(-2, 2, (2,))).act(f32(1.5, -9)).tolist() == [0.5, -1]
+
+
+def test_a_false_count_of_continuous_actions_is_pointed_out():
+    body = "continuous_actions = Neg(obs_0)"
+    network = unity(
+        "float[N, 2] obs_0", "float[N, 2] continuous_actions", body, continuous_action_output_shape=[3]
+    )
+    assert "3 continuous actions are declared" in drive(network, None, None).told[0]

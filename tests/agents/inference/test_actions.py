@@ -223,3 +223,65 @@ def test_printed_settings_survive_odd_names(name):
     network.graph.output[1].name = network.graph.node[1].output[0] = name
     chosen = readings(refusal(network, free(2), free(1)))[1]
     assert drive(network, free(2), free(1), *chosen).act(f32(1, 2)) == 2
+
+
+def test_one_number_chooses_between_two_if_it_is_a_chance_or_said_to_be_a_logit():
+    agent = drive(head(1, "y = Sigmoid(z)"), free(1), Discrete(2, start=3))
+    assert ([agent.act(f32(n)) for n in (-0.1, 0.1)], level(agent, "action.decode")) == ([3, 4], "assumed")
+    assert agent.act(f32(9), mask=[1, 0]) == 3
+    critic = two_heads("float[N, 1] u, float[N, 2] y", "u = Sigmoid(a) y = Concat<axis=1>(a, b)")
+    assert drive(critic, free(2), Discrete(2)).act(f32(2, 1)) == 0
+    chosen = settings_in(refusal(head(1), free(1), Discrete(2)))
+    assert drive(head(1), free(1), Discrete(2), *chosen).act_batch(f32([-0.1], [0.1])).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("outputs", "body"),
+    [
+        ("float[N, 3] b, float[N, 2] a", ""),
+        ("int64[N, 1] j, int64[N, 1] i", "i = ArgMax<axis=1>(a) j = ArgMax<axis=1>(b)"),
+    ],
+)
+def test_each_branch_may_have_an_output_of_its_own(outputs, body):
+    network = head(5, f"a, b = Split<axis=1>(z, parts) {body}", outputs, parts=[2, 3])
+    arguments, obs = (network, free(5), MultiDiscrete([2, 3])), f32(0, 1, 0, 5, 1)
+    (told,) = drive(*arguments).told
+    agent = drive(*arguments, *settings_in(told))
+    assert (agent.act(obs).tolist(), agent.act(obs, mask=[1, 1, 1, 0, 1]).tolist()) == ([1, 1], [1, 2])
+    assert not agent.told
+    assert "do not fit" in refusal(network, free(5), MultiDiscrete([2, 2, 2]), *settings_in(told))
+
+
+@pytest.mark.parametrize("space", [free(2, 3), MultiDiscrete([3, 3]), free(3)])
+def test_a_transposed_output_is_never_just_reshaped(space):
+    def network(*shape):
+        return head(6, "y = Reshape(z, shape)", f"float[N, {shape[0]}, {shape[1]}] y", shape=[-1, *shape])
+
+    chosen, obs = settings_in(refusal(network(3, 2), free(6), space)), f32(0, 1, 2, 5, 4, 3)
+    expected = (
+        [2, 0] if isinstance(space, MultiDiscrete) else obs[: space.low.size].reshape(space.shape).tolist()
+    )
+    assert drive(network(2, 3), free(6), space).act(obs).tolist() == expected
+    assert drive(network(3, 2), free(6), space, *chosen).act(obs).tolist() == expected
+
+
+def test_a_value_does_not_stand_in_for_a_head_that_does_not_fit():
+    def network(name):
+        return two_heads(f"float[N, 1] {name}, float[N, 3] y", f"{name} = Neg(a) y = Concat<axis=1>(b, b, b)")
+
+    chosen = settings_in(refusal(network("value"), free(2), free(1)))
+    assert drive(network("value"), free(2), free(1), *chosen).act(f32(1, 2)) == -1
+    assert "may be a value" in drive(network("out"), free(2), free(1)).told[0]
+
+
+def test_the_largest_float_is_no_bound_to_rescale_onto():
+    most = np.finfo(np.float32).max
+    assert drive(head(1, "y = Tanh(z)"), free(1), Box(-most, most, (1,))).act(f32(50)) == 1
+
+
+@pytest.mark.parametrize(("numbers", "scores"), [("mean", "logits"), ("aim_output", "fire_output")])
+def test_names_tell_the_parts_of_a_hybrid_that_are_shaped_alike(numbers, scores):
+    outputs = f"float[N, 2] {scores}, float[N, 2] {numbers}"
+    network = two_heads(outputs, f"{numbers} = Concat<axis=1>(a, a) {scores} = Concat<axis=1>(a, b)")
+    action = drive(network, free(2), Dict(aim=UNIT, fire=Discrete(2))).act(f32(0.5, 3))
+    assert (action["aim"].tolist(), action["fire"]) == ([0.5, 0.5], 1)

@@ -93,14 +93,67 @@ def test_a_counter_counts(body, space):
     assert [agent.act(f32(0)).item() for _ in range(3)] == [1, 2, 3]
 
 
-def test_a_mere_path_proves_no_pairing_and_each_setting_works():
-    text = """(float[1, 2] obs, float[1, 3] a_in, float[1, 3] b_in)
-        => (float[1, 2] y, float[1, 3] a_out, float[1, 3] b_out) {
-        s = Add(a_in, one) a_out = Add(s, b_in) b_out = Sub(s, b_in) m = MatMul(a_out, v) y = Add(m, obs) }"""
-    network = model(text, one=f32(1), v=normal(3, 2))
-    first, second, *_ = readings(refusal(network, free(2), free(2)))
-    assert_driven(drive(network, free(2), free(2), *first), network, {"a_in": "a_out", "b_in": "b_out"})
-    assert_driven(drive(network, free(2), free(2), *second), network, {"a_in": "b_out", "b_in": "a_out"})
+def crossed(body, outputs=("p", "q")):
+    """Two states, of which each output depends on both or on the other's."""
+    first, second = outputs
+    text = f"""(float[1, 2] obs, float[1, 3] a_in, float[1, 3] b_in)
+        => (float[1, 2] y, float[1, 3] {second}, float[1, 3] {first}) {{
+        {body.format(*outputs)} m = MatMul({first}, v) y = Add(m, obs) }}"""
+    return model(text, one=f32(1), two=f32(2), v=normal(3, 2))
+
+
+MIXING = "s = Add(a_in, one) {0} = Add(s, b_in) {1} = Sub(s, b_in)"
+
+
+@pytest.mark.parametrize(
+    ("body", "outputs"),
+    [(MIXING, ("p", "q")), ("{0} = Add(b_in, one) {1} = Add(a_in, two)", ("a_out", "b_out"))],
+)
+def test_a_mere_path_or_one_that_crosses_the_names_proves_no_pairing(body, outputs):
+    network = crossed(body, outputs)
+    for chosen in readings(refusal(network, free(2), free(2)))[:2]:
+        ours = chosen[-1].partition("=")[2]
+        (other,) = set(outputs) - {ours}
+        agent = drive(network, free(2), free(2), *chosen, f"inputs.b_in.output={other}")
+        assert_driven(agent, network, {"a_in": ours, "b_in": other})
+
+
+def test_names_pair_what_the_flow_of_data_leaves_open_and_that_is_said():
+    agent = drive(network := crossed(MIXING, ("a_out", "b_out")), free(2), free(2))
+    assert_driven(agent, network, {"a_in": "a_out", "b_in": "b_out"})
+    assert (level(agent, "inputs.a_in"), len(agent.told)) == ("assumed", 2)
+
+
+def test_a_state_need_not_depend_on_its_past():
+    signature = "(float[N, 1] obs, float[N, 1] state_in) => (float[N, 1] y, float[N, 1] state_out)"
+    agent = drive(
+        model(f"{signature} {{ y = Sub(obs, state_in) state_out = Identity(obs) }}"), free(1), free(1)
+    )
+    assert [agent.act(f32(n)).item() for n in (1, 3, 7)] == [1, 2, 4]
+
+
+def test_a_counter_that_ignores_its_observation_counts():
+    signature = "(float[N, 1] mem_in, float[N, 1] x) => (float[N, 1] y, float[N, 1] mem_out)"
+    network = model(f"{signature} {{ mem_out = Add(mem_in, one) y = Identity(mem_out) }}", one=f32(1))
+    agent = drive(network, free(1), free(1))
+    assert [agent.act(f32(0)).item() for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("flag", "branches"), [("is_exploring", "drawn, best"), ("deterministic", "best, drawn")]
+)
+def test_a_switch_for_sampling_follows_the_mode_and_is_no_memory(flag, branches):
+    text = f"""(float[N, 2] obs, bool[N, 1] {flag}) => (int64[N, 1] y, float[N, 2] z) {{
+        z = Neg(obs) drawn = Multinomial<dtype=7>(z) best = ArgMax<axis=1>(z)
+        y = Where({flag}, {branches}) }}"""
+    for deterministic, seen in ((True, {1}), (False, {0, 1})):
+        agent = drive(model(text), free(2), Discrete(2), "action.output=y", deterministic=deterministic)
+        assert (set(agent.act_batch(np.tile(f32(0.1, 0), (50, 1)))), agent.get_state().memory) == (seen, {})
+
+
+def test_a_mask_that_the_graph_does_not_show_is_among_the_readings():
+    network = model("(float[N, 3] obs, float[N, 3] k) => (float[N, 3] y) { y = Mul(obs, k) }")
+    assert ["inputs.k.role=mask"] in readings(refusal(network, free(3), Discrete(3)))
 
 
 def test_a_state_that_is_passed_through_is_no_memory():
