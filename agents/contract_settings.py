@@ -23,6 +23,7 @@ ContractLike: TypeAlias = _Source | Sequence[_Source]
 _SPACES = ("observation_space", "action_space")
 _SECTIONS = ("inputs", "action", "mask", "joints")
 _MAX_DEPTH = 32
+_NO_TEXT = re.compile("[\ud800-\udfff]")  # what Python makes of such bytes in a command line
 
 
 def read_overrides(given: ContractLike) -> Contract:
@@ -48,11 +49,12 @@ def contract_files(given: ContractLike) -> list[PathLike]:
 def parse_contract(text: str, where: str) -> Contract:
     """A contract from TOML text, such as a file's or a model's metadata. `where` names it in errors."""
     try:
-        return _from_mapping(tomllib.loads(text), where)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        data = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ContractError(
             f"{where}: this is not TOML ({error}); `policyrunner check --write-contract FILE` writes a start"
         ) from None
+    return _from_mapping(data, where)
 
 
 def _sources(given: ContractLike) -> list[object]:
@@ -107,6 +109,8 @@ def _flatten(data: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tu
 
 
 def _apply(contract: Contract, key: str, value: Any) -> None:
+    if isinstance(value, str) and _NO_TEXT.search(key + value):
+        raise ContractError(f"{key!r} or its value holds a byte that is not UTF-8 text; type it again")
     if key in _SPACES:
         setattr(contract, key, _space(key, value))
         return
@@ -164,7 +168,7 @@ def _readings(value: Any) -> Iterator[Any]:
         if isinstance(value, list) and all(type(item) in (int, str) for item in value):
             yield list(map(str, value))
     elif value.strip().lower() != "null":  # msgspec would read it as "not set"
-        with contextlib.suppress(tomllib.TOMLDecodeError, RecursionError):
+        with contextlib.suppress(ValueError, RecursionError):
             if value.startswith(("[", '"', "'")):
                 yield from _readings(tomllib.loads(f"value = {value}")["value"])
         yield value

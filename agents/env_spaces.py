@@ -1,19 +1,30 @@
-"""The spaces that an `env=` argument stands for."""
+"""What an `env=` argument says: its spaces, and the names of its joints."""
 
 import contextlib
+import importlib
+from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 from policyrunner.agents.spaces import Space
+from policyrunner.policies.errors import MissingExtraError
+from policyrunner.policies.extras import require
 from policyrunner.tensors.errors import UsageError
 
 
-def spaces_of(
-    env: Any, observation_space: Space | None = None, action_space: Space | None = None
-) -> tuple[Space | None, Space | None]:
-    """The observation and action space of one env, each unless it is given.
+class EnvFacts(NamedTuple):
+    """All that an agent needs to know of one env."""
+
+    observation_space: Space | None
+    action_space: Space | None
+    joint_names: tuple[str, ...] | None
+
+
+def facts_of(env: Any, observation_space: Space | None = None, action_space: Space | None = None) -> EnvFacts:
+    """The facts of one env; a space that is given goes ahead of its own.
 
     `env` is None, anything with spaces (a vector env too), the pair of spaces, or an id or a factory, whose
     env is closed again.
@@ -22,18 +33,47 @@ def spaces_of(
         env = SimpleNamespace(observation_space=env[0], action_space=env[1])
     if isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
         with contextlib.closing(_make(env)) as made:
-            return spaces_of(made, observation_space, action_space)
-    return _space(env, "observation_space", observation_space), _space(env, "action_space", action_space)
+            return facts_of(made, observation_space, action_space)
+    return EnvFacts(
+        _space(env, "observation_space", observation_space),
+        _space(env, "action_space", action_space),
+        joint_names_of(env),
+    )
+
+
+def joint_names_of(env: Any) -> tuple[str, ...] | None:
+    """An env's `joint_names`: an attribute under any wrappers, or else an entry of its `metadata`."""
+    single = next(iter(env.envs), env) if isinstance(env, gym.vector.SyncVectorEnv) else env
+    try:
+        names = single.get_wrapper_attr("joint_names")
+    except AttributeError:
+        names = getattr(getattr(single, "unwrapped", single), "joint_names", None)
+    if names is None and isinstance(metadata := getattr(env, "metadata", None), Mapping):
+        names = metadata.get("joint_names")
+    is_listed = isinstance(names, list | tuple | np.ndarray) and all(isinstance(name, str) for name in names)
+    return tuple(map(str, names)) or None if is_listed else None
 
 
 def _make(env: Any) -> Any:
     try:
-        made = gym.make(env) if isinstance(env, str) else env()
+        made = _from_id(env) if isinstance(env, str) else env()
+    except MissingExtraError:
+        raise
     except Exception as error:  # it runs the env's own code
         raise UsageError(f"cannot make the env {env!r}: {error}; make it yourself, and pass that") from error
     if not hasattr(made, "close"):
         raise UsageError(f"env: {env!r} gave a {type(made).__name__}; a factory has to return an env")
     return made
+
+
+def _from_id(env_id: str) -> Any:
+    module, _, name = env_id.rpartition(":")
+    if module == "envpool":
+        return require("envpool", "envpool", "an envpool: id").make_gymnasium(name)
+    if module == "pettingzoo":
+        return require("pettingzoo", "pettingzoo", "a pettingzoo: id").make("parallel", name)
+    factory = getattr(importlib.import_module(module), name, None) if module else None
+    return factory() if callable(factory) and name not in gym.registry else gym.make(name)
 
 
 def _space(env: Any, name: str, given: object) -> Space | None:

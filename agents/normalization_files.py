@@ -17,10 +17,11 @@ from policyrunner.agents.pickles import read_pickle
 from policyrunner.policies.archives import unpack_npz
 from policyrunner.policies.files import as_path, decode, read_bytes
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import did_you_mean, warn
+from policyrunner.tensors.errors import FileError, did_you_mean, warn
 
 MAX_BYTES = 2**28
 _FIELDS = ("mean", "var", "std", "epsilon", "clip_obs")
+_SYNONYMS = {f"{prefix}_{name}": name for prefix in ("obs", "running") for name in ("mean", "var", "std")}
 _IGNORED = ("count", "ret_rms")
 _USUAL_NAMES = re.compile(
     r"vec_?norm(alize)?|norm(ali[sz](ation|er))?|obs_?(rms|norm|stats)|stat(s|istics)", re.I
@@ -74,8 +75,8 @@ def _load(path: Path) -> object:
         raise StatisticsError("this is a single array; save both with numpy.savez(FILE, mean=..., var=...)")
     try:
         return json.loads(decode(data, str(path)))
-    except (ValueError, RecursionError) as error:
-        raise StatisticsError(f"this is not an .npz, a pickle or JSON ({error}); {_FORMS}") from None
+    except (ValueError, RecursionError, FileError) as error:
+        raise StatisticsError(f"this is not an .npz, a binary pickle or JSON ({error}); {_FORMS}") from None
 
 
 def _load_npz(data: bytes) -> dict[str, Any]:
@@ -108,6 +109,8 @@ def _fields(holder: object) -> Mapping[Any, Any]:
 def _all_moments(fields: Mapping[Any, Any]) -> dict[str, Moments]:
     shared = {name: fields[name] for name in ("epsilon", "clip_obs") if name in fields}
     held = _fields(fields["obs_rms"]) if "obs_rms" in fields else fields
+    if "mean" not in held:
+        held = {_SYNONYMS.get(name, name): value for name, value in held.items()}
     if "mean" in held and not isinstance(held["mean"], Mapping):
         return {"": _moments(shared | dict(held), "")}
     entries = {

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from policyrunner.agents.contract import METADATA_KEY, Action, Contract, Input, Mask
+from policyrunner.agents.contract import METADATA_KEY, Action, Contract, Input, Joints, Mask
 from policyrunner.agents.contract_settings import ContractLike, contract_files
 from policyrunner.agents.decision import Decision, build_decision, takes_mask
 from policyrunner.agents.inference import infer
@@ -26,7 +26,11 @@ from policyrunner.tensors import TensorSpec
 PRODUCER = "policyrunner"
 
 # A Unix path of two parts or more, or one in a home folder, on a drive or on a share; but no web address.
-_LOCAL_PATH = re.compile(r"""(^|[\s"'=,;(\[])(/[^/\s]+/|~[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:)""")
+_LOCAL_PATH = re.compile(
+    r"""(^|[\s"'`=,;:({<\[])(\\?/[^/\s]+/|~[/\\]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\\w|file:)"""
+)
+
+_PATH_KEY = re.compile(r"path|dir|file|folder|checkpoint", re.I)  # under it, a relative path is one too
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Packed:
         ]
         if any(spec.name == "state_in.0" for spec in self.inputs):
             lines.append("Start each state_in.N at zero, then feed it that agent's last state_out.N.")
+        if self.outputs[0].dtype.kind == "i" and all("mask" not in spec.name for spec in self.inputs):
+            lines.append("It has no input `mask`; if the env forbids actions, pack with --set mask.use=true.")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
@@ -120,7 +126,9 @@ def _is_packed(recipe: Recipe) -> bool:
         return False
     own = infer(recipe.policy, None, None, overrides=Contract(), normalize=None, deterministic=True)
     has_mask = any(fed.role == "mask" for fed in own.inputs.values())
-    same = own.settings() | {"mask.use": None} == recipe.contract.settings() | {"mask.use": None}
+    joints = recipe.contract.joints
+    aside = dict.fromkeys(["mask.use", *(["joints.env"] if joints.env == joints.model else [])])
+    same = own.settings() | aside == recipe.contract.settings() | aside
     return same and recipe.normalization is None and has_mask == _wants_mask_input(recipe)
 
 
@@ -132,14 +140,41 @@ def _exported(recipe: Recipe, decision: Decision, masked: bool) -> onnx.ModelPro
                 message.ClearField(name)
         if isinstance(message, onnx.NodeProto):
             message.ClearField("name")
+    _drop_paths_in_names(model)
+    model.domain = ""
     model.producer_name, model.producer_version, model.graph.name = PRODUCER, "", "policy"
-    kept = {key: text for key, text in recipe.policy.metadata.items() if not _LOCAL_PATH.search(text)}
-    if recipe.contract.joints.env:  # the file now speaks the env's order, which its old lists do not
+    kept = {key: text for key, text in recipe.policy.metadata.items() if not _tells_path(key, text)}
+    if recipe.contract.joints.env not in (None, recipe.contract.joints.model):
+        # The file now speaks the env's order, which its old lists do not.
         kept = {key: text for key, text in kept.items() if "joint" not in key.lower()}
     onnx.helper.set_model_props(
         model, kept | {METADATA_KEY: _own_contract(recipe, decision, masked).to_toml()}
     )
     return model
+
+
+def _tells_path(key: str, text: str) -> bool:
+    is_relative = _PATH_KEY.search(key) and re.search(r"[/\\]", text) and "://" not in text
+    return bool(is_relative or _LOCAL_PATH.search(key) or _LOCAL_PATH.search(text))
+
+
+def _drop_paths_in_names(model: onnx.ModelProto) -> None:
+    """Number the inner tensors whose names could be paths."""
+    public = {value.name for value in (*model.graph.input, *model.graph.output)}
+    numbers: dict[str, int] = {}
+
+    def renamed(name: str) -> str:
+        is_plain = name in public or not re.search(r"[/\\]", name)
+        return name if is_plain else f"tensor/{numbers.setdefault(name, len(numbers))}"
+
+    for message in _messages(model.graph):
+        if isinstance(message, onnx.NodeProto):
+            message.input[:], message.output[:] = (
+                map(renamed, [*message.input]),
+                map(renamed, [*message.output]),
+            )
+        elif isinstance(message, onnx.TensorProto | onnx.ValueInfoProto) and message.name:
+            message.name = renamed(message.name)
 
 
 def _messages(message: Any) -> Iterator[Any]:
@@ -156,8 +191,12 @@ def _messages(message: Any) -> Iterator[Any]:
 def _own_contract(recipe: Recipe, decision: Decision, masked: bool) -> Contract:
     """How the packed file is driven: everything as it is."""
     normalize = False if recipe.normalization else None
+    observed = [fed for fed in recipe.contract.inputs.values() if fed.role == "observation"]
+    runs = {(fed.keys or ("",))[0]: fed.joints_at for fed in observed if len(fed.keys or ()) < 2}
     inputs = {
-        name: Input(role="observation", keys=(key,) if key else None, normalize=normalize)
+        name: Input(
+            role="observation", keys=(key,) if key else None, normalize=normalize, joints_at=runs.get(key)
+        )
         for key, name in decision.observations.items()
     }
     inputs |= {"mask": Input(role="mask")} if masked else {}
@@ -177,6 +216,7 @@ def _own_contract(recipe: Recipe, decision: Decision, masked: bool) -> Contract:
         action_space=recipe.action_space,
         inputs=inputs,
         action=action,
+        joints=Joints(model=recipe.contract.joints.env or recipe.contract.joints.model),
         mask=Mask(use=False if recipe.contract.mask.use is False else None, key=recipe.contract.mask.key),
     )
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from policyrunner.agents.contract import Contract
+from policyrunner.agents.contract import Contract, Joints
 from policyrunner.agents.contract_settings import ContractLike, read_overrides
 from policyrunner.agents.decision import Decision, build_decision
-from policyrunner.agents.env_spaces import spaces_of
+from policyrunner.agents.env_spaces import facts_of
 from policyrunner.agents.inference import infer
 from policyrunner.agents.normalization import Normalization
 from policyrunner.agents.normalization_files import read_normalization
@@ -74,7 +74,9 @@ def settle(
     """The recipe for `Agent`'s arguments. What it had to assume is told through warnings."""
     policy, overrides = as_policy(model, backend), read_overrides(contract)
     normalization = read_normalization(normalize)
-    return _inferred(policy, spaces_of(env, *spaces), overrides, normalization, bool(deterministic))
+    facts = facts_of(env, *spaces)
+    overrides = Contract(joints=Joints(env=facts.joint_names)).overridden(overrides)
+    return _inferred(policy, facts[:2], overrides, normalization, bool(deterministic))
 
 
 def _inferred(

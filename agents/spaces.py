@@ -38,8 +38,12 @@ def _walk(space: Space, path: Path = ()) -> Iterator[tuple[str, Path, Space]]:
             yield from _walk(child, (*path, name))
 
 
+def _holds_numbers(space: Space) -> bool:
+    return isinstance(space, LEAF_TYPES) and size_of(space) > 0
+
+
 def leaves(space: Space) -> dict[str, Space]:
-    """The leaves by key, in the space's order. Other kinds, such as Text, are left out: no tensor holds them.
+    """The leaves by key, in the space's order. Empty ones and other kinds, such as Text, are left out.
 
     >>> list(leaves(spaces.Dict(arm=spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]))))
     ['arm.0', 'arm.1']
@@ -48,14 +52,14 @@ def leaves(space: Space) -> dict[str, Space]:
     for key, _, leaf in _walk(space):
         if key in found:
             raise UsageError(f"two entries of the space are both called {key!r}; rename one of them")
-        if isinstance(leaf, LEAF_TYPES):
+        if _holds_numbers(leaf):
             found[key] = leaf
     return found
 
 
 def unsupported(space: Space) -> dict[str, Space]:
     """The entries that `leaves` leaves out."""
-    return {key: leaf for key, _, leaf in _walk(space) if not isinstance(leaf, LEAF_TYPES)}
+    return {key: leaf for key, _, leaf in _walk(space) if not _holds_numbers(leaf)}
 
 
 def paths(space: Space) -> dict[str, Path]:
@@ -135,7 +139,8 @@ def space_to_text(space: Space) -> str:
 
 
 def _bound(bound: Array) -> str:
-    return str((bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound).tolist())
+    distinct = np.unique(bound) if bound.size else np.zeros(1, bound.dtype)
+    return str((distinct[0] if len(distinct) == 1 else bound).tolist())
 
 
 def space_from_text(text: str) -> Space:

@@ -38,7 +38,7 @@ def player_for(policy: Policies, source: EnvSource, **options: Any) -> Player:
         return team_for(policy, source.agent_spaces, **options)
     if isinstance(policy, Mapping):
         raise UsageError(f"{source.name} has one agent; give one policy, not a map from agents to policies")
-    return agent_for(policy, (source.observation_space, source.action_space), **options)
+    return agent_for(policy, (source.observation_space, source.action_space), source, **options)
 
 
 def describe(player: Player) -> dict[str, Any]:
@@ -80,13 +80,13 @@ def team_for(policies: Policies, spaces: Mapping[Any, Spaces], **options: Any) -
     return Team.assemble(policies, spaces, functools.partial(agent_for, **options))
 
 
-def agent_for(policy: Any, spaces: Spaces, **options: Any) -> Agent:
-    """A model fitted to an observation and an action space, or a ready agent as it is."""
+def agent_for(policy: Any, spaces: Spaces, source: EnvSource | None = None, /, **options: Any) -> Agent:
+    """A model fitted to two spaces, and to the joints that a source names; or a ready agent as it is."""
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - _OPTIONS:
         raise UsageError(f"there is no option {name!r}; {did_you_mean(name, _OPTIONS)}")
     if not isinstance(policy, Agent):
-        return Agent(policy, observation_space=spaces[0], action_space=spaces[1], **given)
+        return Agent(policy, source, observation_space=spaces[0], action_space=spaces[1], **given)
     if given.get("deterministic") == policy.deterministic:
         del given["deterministic"]
     if given:

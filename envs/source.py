@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from gymnasium import Space
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from policyrunner.agents.env_spaces import joint_names_of
 from policyrunner.envs import atari as atari_games
 from policyrunner.envs import calls, ids
 from policyrunner.envs.calls import parse_kwargs
@@ -193,6 +194,7 @@ class EnvSource:
 
     def _look_at(self, env: Any) -> None:
         self.metadata: dict[str, Any] = dict(getattr(env, "metadata", None) or {})
+        self.joint_names = joint_names_of(env)
         self.render_mode: str | None = getattr(env, "render_mode", None)
         self.step_limit = _step_limit(getattr(env, "spec", None))
         self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None

@@ -1,9 +1,12 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+if TYPE_CHECKING:
+    from policyrunner.envs.source import EnvSource
 
 Model = Annotated[Path, Argument(metavar="MODEL", help="The policy, as an ONNX file.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
@@ -59,3 +62,16 @@ Ray = Annotated[
     str | None,
     Option("--ray", metavar="ADDRESS", help="Play on this running Ray cluster: HOST:PORT or auto."),
 ]
+
+
+def optional_source(
+    env: str | None, env_kwargs: list[str] | None, wrappers: list[str] | None, atari: bool
+) -> "EnvSource | None":
+    """The env of a command that can do without one."""
+    from policyrunner.envs.source import EnvSource, parse_kwargs
+
+    if env is not None:
+        return EnvSource(env, env_kwargs=parse_kwargs(env_kwargs), wrappers=wrappers, atari=atari)
+    if env_kwargs or wrappers or atari:
+        raise BadParameter("--env-kwarg, --wrapper and --atari need it", param_hint="--env")
+    return None

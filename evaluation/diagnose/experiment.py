@@ -60,7 +60,9 @@ def diagnose(
         raise UsageError(f"{source.name} has several agents; wrap it to show one, and diagnose that")
     layers = list(contract) if isinstance(contract, list | tuple) else [contract]
     given = {"normalize": normalize, "contract": layers, "deterministic": deterministic}
-    agent = agent_for(policy, (source.observation_space, source.action_space), backend=backend, **given)
+    agent = agent_for(
+        policy, (source.observation_space, source.action_space), source, backend=backend, **given
+    )
     job = Job(agent, source, lanes, max_steps)
     baseline = runner.run(job, seeds)
     experiment = _Experiment(agent, job, given, runner, seeds)
@@ -123,5 +125,8 @@ class _Experiment:
 
     def _agent(self, options: dict[str, Any]) -> Agent:
         return agent_for(
-            self.agent.policy, (self.agent.observation_space, self.agent.action_space), **options
+            self.agent.policy,
+            (self.agent.observation_space, self.agent.action_space),
+            self.job.source,
+            **options,
         )

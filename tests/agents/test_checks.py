@@ -17,7 +17,15 @@ CARTPOLE, PENDULUM = POLICIES / "cartpole.onnx", POLICIES / "pendulum.onnx"
 
 
 @pytest.mark.parametrize(
-    "env", ["CartPole-v1", lambda: gym.make("CartPole-v1"), gym.make("CartPole-v1"), (free(4), Discrete(2))]
+    "env",
+    [
+        "CartPole-v1",
+        "gymnasium.envs:CartPole-v1",
+        "gymnasium.envs.classic_control:CartPoleEnv",
+        lambda: gym.make("CartPole-v1"),
+        gym.make("CartPole-v1"),
+        (free(4), Discrete(2)),
+    ],
 )
 def test_any_form_of_env(env):
     report = pr.check(CARTPOLE, env, backend="numpy")
@@ -79,5 +87,6 @@ def test_a_continuous_policy_that_declares_so_is_not_taken_for_cartpole():
 def test_a_playground_policy_walks_in_envpool_with_no_contract():
     pytest.importorskip("envpool")
     path = corpus.case("wild", "playground-t1")["path"]
-    result = pr.evaluate(path, "envpool:T1JoystickFlatTerrain-v1", episodes=1, max_steps=200, workers=1)
+    env = "envpool:T1JoystickFlatTerrain-v1"
+    result = pr.evaluate(pr.Agent(path, env, backend="numpy"), env, episodes=1, max_steps=200, workers=1)
     assert list(result.lengths) == [200]  # it falls within 75 steps if it stands still

@@ -102,3 +102,13 @@ def test_a_reason_stays_a_comment():
     text = Contract(action={"": Action(decode="rescale")}, reasons=reasons).to_toml()
     assert "# assumed: it ends in Tanh" in text
     assert parse_contract(text, "text").settings() == {"action.decode": "rescale"}
+
+
+@pytest.mark.parametrize(
+    "setting", ["joints.env=a\udcb0b", f"action.range=[0,{'9' * 5000}]"], ids=["byte", "digits"]
+)
+def test_values_that_no_file_could_hold_are_refused(setting):
+    with pytest.raises(ContractError):
+        read_overrides(setting)
+    with pytest.raises(ContractError):
+        parse_contract(setting, "text")

@@ -140,3 +140,9 @@ def test_real_pickles_old_and_new(case):
     with np.load(case["statistics"]) as arrays:
         expected = tuple(arrays[name].tolist() for name in ("mean", "var", "epsilon", "clip_obs"))
     assert numbers(pickled(case)) == expected
+
+
+@pytest.mark.parametrize("prefix", ["obs", "running"])
+def test_other_trainers_names_for_the_mean_and_variance(prefix):
+    moments = read_normalization({f"{prefix}_mean": [1], f"{prefix}_var": [4]}).moments[""]
+    assert (moments.mean, moments.var) == (1, 4)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -79,9 +80,13 @@ def test_local_paths_are_dropped():
     source = mlp(4, 2)
     source.graph.node[0].doc_string = source.doc_string = 'File "/home/secret/train.py", line 3'
     source.graph.node[0].metadata_props.add(key="stack_trace", value="/home/secret/train.py")
+    source.graph.initializer[0].name = source.graph.node[0].input[1] = source.domain = "/home/secret/w.npy"
     notes = {
         "run_path": r"C:\secret\run",
         "note": "from ~/secret",
+        "loaded": "checkpoint:/home/secret/a.pt",
+        "/home/secret/key": "1",
+        "log_dir": "logs/secret",
         "site": "https://example.org/a/b",
         "hz": "50",
     }
@@ -127,3 +132,21 @@ def test_the_command(tmp_path):
     assert "action: int64 (batch,)" in cli.run("pack", tmp_path / "b.onnx", "-o", tmp_path / "c.onnx").out
     assert cli.run("pack", source, "--env", "Pendulum-v1", "-o", tmp_path / "d.onnx").code == 1
     assert not (tmp_path / "d.onnx").exists()
+
+
+def test_a_packed_choice_with_a_start_can_still_be_masked():
+    packed = pr.pack(echo(3), observation_space=free(3), action_space=Discrete(3, start=5))
+    assert "mask.use=true" in str(packed)
+    assert pr.Agent(packed.model, backend="numpy").act(floats(0, 9, 1), mask=[1, 0, 1]) == 7
+
+
+def test_version_1_is_driven_as_it_was_and_a_newer_one_refused():
+    """The sample is `ADDER`, packed with a mean of 1, a deviation of 2 and actions clipped to ±2."""
+    sample = onnx.load(Path(__file__).parents[1] / "samples" / "packed-v1.onnx")
+    agent = pr.Agent(sample, backend="numpy")
+    assert [agent.act(floats(3)).item() for _ in range(3)] == [1, 2, 2]
+    assert agent.action_space == Box(-2, 2, (1,))
+    (entry,) = sample.metadata_props
+    entry.value = entry.value.replace("version = 1", "version = 2")
+    with pytest.raises(pr.PolicyRunnerError, match="version 2"):
+        pr.Agent(sample)

@@ -26,11 +26,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Say whether a model fits an env, and how it will be driven. Exits with 1 if it does not fit."""
-    if env is None and (env_kwargs or wrappers or atari):
-        raise typer.BadParameter("--env-kwarg, --wrapper and --atari need it", param_hint="--env")
     with stdout_to_stderr():
         from policyrunner.agents.checks import check
-        from policyrunner.envs.source import EnvSource, parse_kwargs
         from policyrunner.policies.files import check_output, write_file
         from policyrunner.policies.policy import as_policy
 
@@ -38,8 +35,7 @@ def command(
         inputs = [*policy.files, *filter(None, (normalize, contract))]
         if write_contract:
             check_output(write_contract, inputs)
-        kwargs = parse_kwargs(env_kwargs or ())
-        source = None if env is None else EnvSource(env, env_kwargs=kwargs, wrappers=wrappers, atari=atari)
+        source = options.optional_source(env, env_kwargs, wrappers, atari)
         overrides = [contract, *(settings or ())]
         report = check(policy, source, normalize=normalize, contract=overrides, deterministic=not stochastic)
     show(report, as_json)

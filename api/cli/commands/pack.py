@@ -17,6 +17,7 @@ def command(
     env: options.OptionalEnv = None,
     env_kwargs: options.EnvKwargs = None,
     wrappers: options.Wrappers = None,
+    atari: options.Atari = False,
     normalize: options.Normalize = None,
     contract: options.ContractFile = None,
     settings: options.Settings = None,
@@ -24,21 +25,10 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Write one file that any ONNX runtime drives correctly: raw observations in, final actions out."""
-    from policyrunner.agents.packing import pack
-    from policyrunner.envs.source import EnvSource, parse_kwargs
-
     with stdout_to_stderr():
-        source = (
-            None
-            if env is None
-            else EnvSource(env, env_kwargs=parse_kwargs(env_kwargs or []), wrappers=wrappers)
-        )
-        packed = pack(
-            model,
-            source,
-            output,
-            backend=backend,
-            normalize=normalize,
-            contract=[contract, *(settings or [])],
-        )
+        from policyrunner.agents.packing import pack
+
+        source = options.optional_source(env, env_kwargs, wrappers, atari)
+        overrides = [contract, *(settings or ())]
+        packed = pack(model, source, output, backend=backend, normalize=normalize, contract=overrides)
     show(packed, as_json)

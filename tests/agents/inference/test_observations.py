@@ -1,8 +1,10 @@
 import numpy as np
 import onnx
 import pytest
+from gymnasium import Env, Wrapper
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple, flatten
 
+import policyrunner as pr
 from tests.agents.driving import free
 from tests.agents.inference.support import drive, f32, head, readings, refusal, settings_in
 from tests.support.models import model
@@ -14,7 +16,7 @@ def camera(shape, front="Identity(x)"):
     """Its action is what its convolution sees."""
     signature = f"(float[N, {', '.join(map(str, shape))}] x) => (float[N, M] y)"
     kernel = np.eye(shape[0], dtype=np.float32)[..., None, None]
-    body = f"f = {front} c = Conv(f, kernel) y = Flatten(c)"
+    body = f"f = {front} c = Conv({'g' if 'g =' in front else 'f'}, kernel) y = Flatten(c)"
     return model(f"{signature} {{ {body} }}", kernel=kernel, full=np.float32(255))
 
 
@@ -38,7 +40,14 @@ def test_all_mismatches_come_at_once():
     assert all(part in message for part in ("2 problems", "(3,)", "Discrete(7)"))
 
 
-@pytest.mark.parametrize(("front", "warns"), [("Div(x, full)", False), ("Identity(x)", True)])
+@pytest.mark.parametrize(
+    ("front", "warns"),
+    [
+        ("Div(x, full)", False),
+        ("Identity(x)", True),
+        ("MaxPool<kernel_shape=[1, 1]>(x) g = Div(f, full)", False),
+    ],
+)
 def test_an_image_is_transposed_and_divided_once(front, warns):
     agent = drive(camera((3, 4, 5), front), Box(0, 255, (4, 5, 3), np.uint8), free(60))
     np.testing.assert_allclose(agent.act(PIXELS), PIXELS.transpose(2, 0, 1).ravel() / 255, rtol=1e-6)
@@ -168,3 +177,77 @@ def test_joints_are_permuted_by_name():
     assert agent.act(f32(1, 2, 3)).tolist() == [10, 200, 3]
     assert "the env lacks 'ankle'" in refusal(network, free(3), free(3), "joints.env=knee,toe,hip")
     assert "the env repeats 'hip'" in refusal(network, free(3), free(3), "joints.env=knee,ankle,hip,hip")
+
+
+class Arm(Env):
+    """Pays, once, the torque that its first joint is given."""
+
+    observation_space = action_space = free(3)
+
+    def __init__(self, names, in_metadata=False):
+        vars(self).update({"metadata": {"joint_names": names}} if in_metadata else {"joint_names": names})
+
+    def reset(self, *, seed=None, options=None):
+        return f32(1, 2, 3), {}
+
+    def step(self, action):
+        return f32(1, 2, 3), float(action[0]), True, False, {}
+
+
+def legs(names="hip,knee,ankle"):
+    network = head(3, "y = Mul(z, gains)", gains=f32(1, 10, 100))
+    onnx.helper.set_model_props(network, {"joint_names": names})
+    return network
+
+
+@pytest.mark.filterwarnings("ignore:.*a number for each joint")
+@pytest.mark.parametrize(
+    ("in_metadata", "names"), [(False, "hip,knee,ankle"), (True, '["hip", "knee", "ankle"]')]
+)
+def test_an_env_may_name_its_joints_itself(in_metadata, names):
+    env = Wrapper(Arm(["knee", "ankle", "hip"], in_metadata))
+    assert pr.Agent(legs(names), env, backend="numpy").act(f32(1, 2, 3)).tolist() == [10, 200, 3]
+    assert list(pr.evaluate(legs(names), env, episodes=1, backend="numpy").returns) == [10]
+    assert (
+        "the env lacks 'hip'" in pr.check(legs(names), Arm(["knee", "ankle", "toe"], in_metadata)).problems[0]
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*a number for each joint")
+def test_a_packed_file_knows_the_order_of_joints_that_it_speaks():
+    first, second = Arm(["knee", "ankle", "hip"]), Arm(["ankle", "knee", "hip"])
+    packed = pr.pack(legs(), first).model
+    assert pr.pack(packed, first).model == packed
+    assert pr.Agent(packed, second, backend="numpy").act(f32(1, 2, 3)).tolist() == [100, 20, 3]
+
+
+def test_entries_named_after_joints_go_in_the_models_order():
+    space = Dict({name: free(1) for name in ("ankle", "hip", "knee")})
+    agent = drive(legs(), space, space)
+    action = agent.act({"hip": f32(1), "knee": f32(2), "ankle": f32(3)})
+    assert (action, agent.told) == ({"hip": 1, "knee": 20, "ankle": 300}, [])
+
+
+@pytest.mark.parametrize(("start", "spare"), [(1, 0), (-1, 0), (2, 2)])
+def test_an_index_with_a_start_finds_its_own_row(start, spare):
+    rows = f32(*[[0]] * spare, [10], [20], [30])
+    table = model("(int64[N] x) => (float[N, 1] y) { y = Gather(rows, x) }", rows=rows)
+    agent = drive(table, Discrete(3, start=start), free(1))
+    assert agent.act_batch(np.arange(3) + start).ravel().tolist() == [10, 20, 30]
+
+
+def test_a_mask_input_is_fed_the_flags_that_are_left_over():
+    text = "(float[N, 3] x, bool[N, 3] m) => (float[N, 3] y) { y = Where(m, x, never) }"
+    agent = drive(model(text, never=f32(-1e9)), Dict(x=free(3), allowed=Box(0, 1, (3,))), Discrete(3))
+    assert agent.act({"x": f32(0, 9, 1), "allowed": f32(1, 0, 1)}) == 2
+
+
+def test_an_input_that_declares_no_shape_takes_the_observation():
+    network = head(2)
+    network.graph.input[0].type.tensor_type.ClearField("shape")
+    assert drive(network, free(2), Discrete(2)).act(f32(0, 1)) == 1
+
+
+def test_an_empty_entry_is_left_out():
+    agent = drive(head(2), Dict(a=free(2), b=free(0)), Discrete(2))
+    assert agent.act({"a": f32(0, 1), "b": f32()}) == 1
