@@ -1,19 +1,22 @@
 """The entry point: gathers the commands, and turns errors and warnings into plain messages."""
 
+import functools
 import importlib
-import os
 import pkgutil
+import re
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from policyrunner import __version__
 from policyrunner.cli import commands
-from policyrunner.cli.output import note
+from policyrunner.cli.output import note, retire_stdout
 
 INTERRUPTED = 130
+_GYMNASIUM_DRESS = re.compile(r"\x1b\[\d+m(WARN: )?")  # its warnings come in colour
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,20 +45,20 @@ def build_app() -> typer.Typer:
     return app
 
 
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    note(f"warning: {message}")
+def _warning_printer() -> Callable[..., None]:
+    """A `showwarning` that says each thing once, though every episode's new env may repeat it."""
+    tell = functools.cache(note)
+    return lambda message, *_, **__: tell(f"warning: {_GYMNASIUM_DRESS.sub('', str(message))}")
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run one command and exit with its code."""
+    """Run one command and exit with its code. Without `arguments`, it is the process's whole work."""
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = _warning_printer()
             build_app()(arguments, prog_name="policyrunner")
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except Exception as error:
         from policyrunner.tensors.errors import PolicyRunnerError
 
@@ -63,3 +66,6 @@ def main(arguments: list[str] | None = None) -> None:
             raise
         note(f"error: {error}")
         sys.exit(error.exit_code)
+    finally:
+        if arguments is None:
+            retire_stdout()

@@ -31,10 +31,18 @@ def note(text: str) -> None:
 
 def show(answer: Answer, as_json: bool) -> None:
     """Print a command's answer on standard output."""
+    from policyrunner.tensors.errors import FileError
+
     if as_json:
-        print(json.dumps(_strict(answer.to_dict()), allow_nan=False))
+        text = json.dumps(_strict(answer.to_dict()), allow_nan=False)
     else:
-        print(printable(str(answer), sys.stdout.encoding))
+        text = printable(str(answer), sys.stdout.encoding)
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would try again
+        if not isinstance(error, BrokenPipeError):  # then the reader, such as `head`, has seen enough
+            raise FileError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def _strict(value: Any) -> Any:
@@ -61,3 +69,10 @@ def stdout_to_stderr() -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+def retire_stdout() -> None:
+    """Send to standard error what is printed at exit: C libraries' buffers, and envs' farewells."""
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os.dup2(2, 1)

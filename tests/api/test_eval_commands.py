@@ -1,10 +1,13 @@
 """`eval`, `compare` and `diagnose`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 import policyrunner as pr
+from policyrunner.cli.output import show
 from tests.evaluation.toys import CARTPOLE, PENDULUM, echo, saved
 from tests.support.cli import run
 
@@ -38,6 +41,37 @@ def test_json_is_alone_on_standard_output_and_loads_as_the_saved_result(poor, tm
     assert "chatter" in done.err
     (tmp_path / "r.json").write_text(done.out)
     assert pr.Result.load(tmp_path / "r.json") == pr.Result.load(tmp_path / "r.csv")
+
+
+CHATTY = """
+import atexit, ctypes, gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+atexit.register(print, "farewell")
+class Chatty(CartPoleEnv):
+    def reset(self, **options):
+        ctypes.CDLL(None).printf(b"from C")
+        gymnasium.logger.warn("in colour")
+        return super().reset(**options)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it prints through libc")
+def test_an_env_in_the_working_folder_may_print_in_any_way_and_even_at_exit(tmp_path):
+    (tmp_path / "mine.py").write_text(CHATTY)
+    program = [sys.executable, "-P", "-W", "always::UserWarning", "-m", "policyrunner", "eval", CARTPOLE]
+    options = ["--env", "mine:Chatty", "-n", "2", "--max-steps", "3", "--backend", "numpy", "--json"]
+    done = subprocess.run([*program, *options], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout)["returns"] == [3, 3]
+    assert [done.stderr.count(text) for text in ("farewell", "warning: in colour\n")] == [1, 1]
+    assert "from C" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /dev/full")
+def test_a_full_disk_under_standard_output_is_an_error_of_ours(monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        with pytest.raises(pr.PolicyRunnerError, match="standard output: No space left"):
+            show("the answer", as_json=False)
 
 
 def test_settings_win_over_the_contract_file_and_wrappers_apply(good, tmp_path):
@@ -92,6 +126,7 @@ def test_compare_gates_a_release(good, poor):
 def test_the_statistics_that_diagnose_writes_work_as_it_says(tmp_path):
     policy, file = saved(echo(0.6), tmp_path / "p.onnx"), tmp_path / "estimate.json"
     env = (*ECHO, "--env-kwarg", "offset=50", "-n", 12, "--json")
+    assert run("diagnose", policy, *env, "--write-statistics", file.with_suffix(".npz")).code == 2
     answer = json.loads(run("diagnose", policy, *env, "--write-statistics", file).out)
     assert answer["cause"] == "normalization"
     done = run("compare", policy, policy, *env, "--normalize", "none", "--normalize", file)

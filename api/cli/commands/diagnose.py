@@ -33,6 +33,8 @@ def command(
     as_json: options.Json = False,
 ) -> None:
     """Find out why a policy scores worse than in training."""
+    if write_statistics and write_statistics.suffix.lower() != ".json":
+        raise typer.BadParameter("give a name that ends in .json", param_hint="--write-statistics")
     with stdout_to_stderr():
         from policyrunner.envs.source import parse_kwargs
         from policyrunner.evaluation.diagnose import diagnose
