@@ -43,7 +43,7 @@ def facts_of(env: Any, observation_space: Space | None = None, action_space: Spa
 
 def joint_names_of(env: Any) -> tuple[str, ...] | None:
     """An env's `joint_names`: an attribute under any wrappers, or else an entry of its `metadata`."""
-    single = next(iter(env.envs), env) if isinstance(env, gym.vector.SyncVectorEnv) else env
+    single: Any = next(iter(env.envs), env) if isinstance(env, gym.vector.SyncVectorEnv) else env
     try:
         names = single.get_wrapper_attr("joint_names")
     except AttributeError:

@@ -26,7 +26,7 @@ def _alike(draft: Draft, name: str) -> list[Head]:
 def namesake(draft: Draft, name: str) -> str | None:
     """The output that is named as an input's next value, as "h_out" is for "h_in"."""
     named = [head.name for head in _alike(draft, name) if is_next_of(head.name, name)]
-    return named[0] if len(named) == 1 else None
+    return named[0] if len(named) == 1 and not _is_named_otherwise(named[0]) else None
 
 
 def successors(draft: Draft, name: str) -> list[str]:

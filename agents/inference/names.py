@@ -61,8 +61,7 @@ def is_next_of(output: str, name: str) -> bool:
     >>> is_next_of("h_out", "h_in"), is_next_of("next_state", "state"), is_next_of("c_out", "h_in")
     (True, True, False)
     """
-    before, after = words(name), words(output)
-    stem = [word for word in before if word not in _BEFORE]
-    return bool(stem and _AFTER.intersection(after)) and stem == [
-        word for word in after if word not in _AFTER | _BEFORE
-    ]
+    stem, after = [word for word in words(name) if word not in _BEFORE], words(output)
+    if all(word.isdigit() for word in stem):  # "input_1" and "output_1" are merely counted
+        return False
+    return not _AFTER.isdisjoint(after) and stem == [word for word in after if word not in _AFTER | _BEFORE]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
+import policyrunner as pr
 from tests.agents.driving import free
 from tests.agents.inference.support import drive, f32, level, readings, refusal
 from tests.support.models import judge, model, normal
@@ -199,3 +200,12 @@ def test_a_mask_is_known_by_its_use_either_way_round(body):
     agent = drive(network, free(3), Discrete(3))
     assert (agent.act(f32(0, 2, 1)), agent.act(f32(0, 2, 1), mask=[1, 0, 1]), agent.told) == (1, 2, [])
     assert "masks 3 choices" in refusal(network, free(3), Discrete(4))
+
+
+@pytest.mark.parametrize(("extra", "output"), [("input_1", "output_1"), ("prev_action", "next_action")])
+def test_neither_a_number_nor_the_action_makes_a_pair_of_names(extra, output):
+    text = f"""(float[N, 3] x, float[N, 2] {extra}) => (float[N, 2] {output}, float[N, 1] v) {{
+        j = Concat<axis=1>(x, {extra}) {output} = MatMul(j, w) v = MatMul(j, u) }}"""
+    network = model(text, w=normal(5, 2), u=normal(5, 1))
+    contract = pr.check(network, (free(3), free(2)), backend="numpy").contract
+    assert contract.action[""].output == output
