@@ -29,12 +29,21 @@ VERSION = 1
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _Return = float | None  # `--json` prints null for what is not finite
-_COLUMNS: dict[str, tuple[str, Any]] = {
-    "seed": ("seeds", _Count),
-    "return": ("returns", _Return),
-    "length": ("lengths", _Count),
-    "ending": ("endings", Ending),
-    "success": ("successes", bool | None),
+_COLUMNS = {
+    "seed": "seeds",
+    "return": "returns",
+    "length": "lengths",
+    "ending": "endings",
+    "success": "successes",
+}
+_KINDS: dict[str, Any] = {  # of a column's cells, by its name or its prefix
+    "seed": _Count,
+    "return": float,
+    "length": _Count,
+    "ending": Ending,
+    "success": bool | None,
+    "return.": _Return,
+    "clipped.": _Count,
 }
 _REMEDY = "give a file that `policyrunner eval --out` or `Result.save` wrote"
 
@@ -156,7 +165,8 @@ def _rows(text: str) -> Iterator[list[str]]:
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))
     first = re.search("[,;\t]", text)  # spreadsheets choose their own separator
     separator = first[0] if first else ","
-    return (row for row in csv.reader(io.StringIO(text, newline=""), delimiter=separator) if any(row))
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    return (row for row in rows if any(map(str.strip, row)))
 
 
 def _read_table(text: str, where: str) -> dict[str, Any]:
@@ -179,24 +189,26 @@ def _read_table(text: str, where: str) -> dict[str, Any]:
         columns = {name: [] for name in names}
     if (count := len(columns["seed"])) != about.get("episodes"):
         raise FileError(f"{where}: {count} rows, but {about.get('episodes')!r} were saved; {_REMEDY}")
+    for name, column in columns.items():
+        if kind := _KINDS.get("".join(name.partition(".")[:2])):
+            _check_cells(column, kind, name, where)
     clipped = _group(columns, "clipped.")
     return {
         **about,
-        **{field: _typed(columns[name], kind, name, where) for name, (field, kind) in _COLUMNS.items()},
+        **{field: columns[name] for name, field in _COLUMNS.items()},
         "info": _group(columns, "info."),
         "agent_returns": _group(columns, "return."),
         "clipped": list(zip(*(clipped[key] for key in sorted(clipped, key=int)), strict=True)) or None,
     }
 
 
-def _typed(column: list[Any], kind: Any, name: str, where: str) -> list[Any]:
+def _check_cells(column: list[Any], kind: Any, name: str, where: str) -> None:
     """Check a column here, where a bad cell can still be named by its row."""
     for number, cell in enumerate(column, 2):
         try:
-            msgspec.convert(cell, float if name == "return" else kind)
+            msgspec.convert(cell, kind)
         except msgspec.ValidationError:
             raise FileError(f"{where}, row {number}: {cell!r} is no {name}; {_REMEDY}") from None
-    return column
 
 
 def _group(columns: dict[str, list[Any]], prefix: str) -> dict[str, list[Any]]:

@@ -66,7 +66,9 @@ def test_a_table_that_a_spreadsheet_saved_loads(tmp_path, separator, encoding):
     with (SAMPLES / "result-v1.csv").open(encoding="utf-8", newline="") as stream:
         header, *rows = [[{"true": "TRUE"}.get(c, c) for c in reversed(row)] for row in csv.reader(stream)]
     with (tmp_path / "r.csv").open("w", encoding=encoding, newline="") as stream:
-        csv.writer(stream, delimiter=separator).writerows([header, *reversed(rows), [""] * len(header)])
+        csv.writer(stream, delimiter=separator).writerows(
+            [header, *reversed(rows), [""] * len(header), [" "]]
+        )
     assert Result.load(tmp_path / "r.csv") == sample()
 
 
@@ -81,6 +83,7 @@ def test_a_table_that_a_spreadsheet_saved_loads(tmp_path, separator, encoding):
         (".json", "}\n", "", "damaged"),
         (".csv", "seed,", "id,", "needs one column 'seed'"),
         (".csv", "1,500.0", '1,"500,0"', "row 3: '500,0' is no return"),
+        (".csv", ",-1.0,", ',"-1,0",', "row 2: '-1,0' is no return.blue"),
         (".csv", "1,500.0,", "1,", "row 3: 11 cells under 12"),
         (".csv", '""episodes"": 3', '""episodes"": 4', "3 rows, but 4 were saved"),
     ],
