@@ -1,5 +1,6 @@
 """Find the graph for one row and free its batch axis, checking each rewrite against the unchanged graph."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from policyrunner.tensors import Array
 from policyrunner.tensors.errors import ShapeError
 
 _ROWS = 3  # how many rows a check runs
+_MOST_TRIALS = 4  # of other batch sizes
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,12 @@ class _Search:
             return fixed
         try:
             batch = self._run(_joined(feeds, layout.places))
-        except RunError:  # declared free, but baked in at 1
-            return fixed
+        except RunError:  # declared free, but baked in
+            return (
+                Rows(model, layout, {}, free=True, separate=False)
+                if self._spreads(layout, singles[0])
+                else fixed
+            )
         places = _shown_places(model, singles, batch, agree)
         if places is None or self._mix(batch, singles):
             places = _shown_places(model, singles, batch, lambda first, second: first.shape == second.shape)
@@ -106,12 +112,29 @@ class _Search:
 
     def _mix(self, batch: Values, singles: Sequence[Values]) -> bool:
         """Whether rows meet anywhere on the way. An ArgMax or a threshold can hide that from the outputs."""
+        names = self._reached(by_shape=False) & batch.keys() & singles[0].keys()
+        return any(_mixes(batch[name], [row[name] for row in singles]) for name in names)
+
+    def _spreads(self, layout: Layout, single: Values) -> bool:
+        """Whether one row ran only since it was broadcast over a larger batch, which the file takes too."""
+        leading = {size for name in self._reached(by_shape=False) for size in single[name].shape[:1]}
+        outputs = [value.name or "" for value in self._graph.outputs]
+        for size in sorted(leading - {0, 1})[:_MOST_TRIALS]:
+            with contextlib.suppress(ModelError, RunError):
+                batch = self._run(
+                    _joined([{name: single[name] for name in layout.rows}] * size, layout.places)
+                )
+                if all(batch[name].shape == single[name].shape for name in outputs):
+                    return True
+        return False
+
+    def _reached(self, *, by_shape: bool) -> set[str]:
+        """The values that depend on an input's contents or, with `by_shape`, just on its shape."""
         reached = set(self._graph.inputs)
         for node in self._graph:
-            if node.op_type not in ("Shape", "Size") and not reached.isdisjoint(reads(node)):
+            if (by_shape or node.op_type not in ("Shape", "Size")) and not reached.isdisjoint(reads(node)):
                 reached.update(node.outputs)
-        names = {value.name for value in reached} & batch.keys() & singles[0].keys()
-        return any(_mixes(batch[name], [row[name] for row in singles]) for name in names if name)
+        return {value.name for value in reached if value.name}
 
     def _check(self, model: Model, feeds: Sequence[Values], expected: Sequence[Values]) -> list[Values]:
         results = list(map(self._prober.prepare(model), feeds))
@@ -142,12 +165,9 @@ class _Search:
 
     def _varying(self, model: Model) -> list[str]:
         """The outputs that have rows: those that an input reaches, if only by its shape, and samples."""
-        reached = set(self._graph.inputs)
-        for node in self._graph:
-            if not reached.isdisjoint(reads(node)):
-                reached.update(node.outputs)
+        reached = self._reached(by_shape=True)
         pairs = zip(self._graph.outputs, model.graph.outputs, strict=True)
-        return [old.name or "" for old, new in pairs if old in reached or constant_output(new) is None]
+        return [old.name or "" for old, new in pairs if old.name in reached or constant_output(new) is None]
 
     def _usual_places(self, model: Model, layout: Layout) -> dict[str, Place]:
         """Where the file does not show it: as in an input of the same shape, else on a leading axis of 1."""
@@ -223,6 +243,8 @@ def _shown_places(
     for value in model.graph.outputs:
         name = value.name or ""
         rows = [single[name] for single in singles]
+        if len({row.shape for row in rows}) > 1:
+            return None
         if constant_output(value) is not None and alike(rows[0], batch[name]):
             continue
         candidates = [*(axis for axis, size in enumerate(rows[0].shape) if size == 1), None]

@@ -140,6 +140,8 @@ def reverse_sequence(
     x: Array, lengths: Array, *, batch_axis: Literal[0, 1] = 1, time_axis: Literal[0, 1] = 0
 ) -> Array:
     x = x.swapaxes(0, time_axis)
+    if lengths.shape != x.shape[1:2]:
+        raise ValueError(f"there are {x.shape[1]} sequences, but lengths of shape {lengths.shape}")
     times = np.arange(len(x))[:, None]
     sources = np.where(times < lengths, lengths - 1 - times, times)
     return x[sources, np.arange(x.shape[1])].swapaxes(0, time_axis)

@@ -135,6 +135,10 @@ def _ask_onnx(node: ir.Node, schema: onnx.defs.OpSchema, opsets: Mapping[str, in
             raise ModelError(f"{describe(node)}: its {name} must be positive")
     needed = {value.name or "": value for value in reads(node)}
     arrays = {name: _small_constant(value) for name, value in needed.items()}
+    if node.op_type == "Pad":  # its axes may be int32, which onnx fails to read
+        arrays = {
+            k: x.astype(np.int64) if x is not None and x.dtype == np.int32 else x for k, x in arrays.items()
+        }
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema,

@@ -173,6 +173,22 @@ def test_mixing_of_rows_that_small_inputs_do_not_show(body, batch):
     np.testing.assert_allclose(binding.outputs["y"].data.reshape(wanted.shape), wanted, rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("body", "constants"),
+    [
+        ("y = Add(x, w)", {"w": normal(4, 2)}),
+        ("s = Add(x, w) y = ReduceSum(s)", {"w": normal(4, 2)}),
+        ("g = Greater(x, w) y = NonZero(g)", {"w": np.float32(0.5)}),
+        ("y = ReverseSequence<batch_axis=0, time_axis=1>(x, n)", {"n": ints(1, 2, 2, 1)}),
+        ("y = Pad(x, p, , a)", {"p": ints(1, 2), "a": np.int32([-1])}),
+    ],
+)
+def test_a_free_file_gives_its_own_outputs_at_a_size_that_it_takes(body, constants):
+    proto, x = model(f"(float[N, 2] x) => (y) {{ {body} }}", **constants), {"x": normal(4, 2)}
+    wanted = np.pad(x["x"], [(0, 0), (1, 2)]) if "Pad" in body else judge(proto, x)["y"]
+    np.testing.assert_allclose(pr.load(proto, "numpy").run(x)["y"], wanted, atol=1e-6, strict=True)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_shapes_are_known_after_a_loop_that_keeps_them(backend):
     text = """(float[N, 2] x) => (y) {{ l = Loop(n, yes, x) <body = b (int64 i, bool c, float[N, K] v)
@@ -307,6 +323,13 @@ def test_an_output_that_follows_only_the_shape_of_the_batch(backend):
         got = pr.load(proto, backend).run({"x": normal(5, 2)})
         np.testing.assert_array_equal(got["y"], np.tile(normal(2), (5, 1)), strict=True)
         assert got["version"].tolist() == [3]
+
+
+def test_a_file_for_one_row_that_takes_a_square_batch_by_chance():
+    w, x = normal(2, 4), normal(7, 4)
+    policy = pr.load(model("(float[N, 4] x) => (y) { s = Squeeze(x) y = MatMul(w, s) }", w=w), "numpy")
+    for batch in (4, 7):
+        np.testing.assert_allclose(policy.run({"x": x[:batch]})["y"], x[:batch] @ w.T, atol=1e-6)
 
 
 def test_a_file_that_takes_any_batch_but_one():
