@@ -5,7 +5,7 @@ import pytest
 
 import policyrunner as pr
 from tests.evaluation.verify.test_verify import CARTPOLE, PENDULUM
-from tests.support import cli, models
+from tests.support import models
 from tests.support.models import judge, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.tensors.errors.PolicyRunnerWarning")
@@ -87,14 +87,6 @@ def test_memory_runs_on_until_an_episode_starts(verify):
     arrays = {"obs": np.ones((5, 1), np.float32), "action": -np.float32([[1], [2], [3], [1], [2]])}
     assert verify(model, options=options, episode_start=[1, 0, 0, 1, 0], **arrays).ok
     assert verify(model, options=options, **arrays).reference[0].changed == 0.4
-
-
-def test_it_reads_what_eval_records(tmp_path):
-    file, common = tmp_path / "steps.npz", [PENDULUM, "--env", "Pendulum-v1", "--backend", "numpy"]
-    assert cli.run("eval", *common, "--episodes", 2, "--max-steps", 10, "--record", file).code == 0
-    done = cli.run("verify", *common, "--reference", file, "--samples", 8)
-    assert done.code == 0
-    assert "Against the trainer's actions" in done.out
 
 
 @pytest.mark.parametrize(

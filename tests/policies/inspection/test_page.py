@@ -34,6 +34,8 @@ def test_markup_stays_text_and_sections_fold_sort_and_copy(tmp_path):
 
         page.click("#layers th >> text=Operations")
         assert page.locator("#layers td:nth-child(6)").all_inner_texts()[:3] == ["256", "128", "32"]
+        page.click("#layers th >> text=#")  # by the cells' text, as they have no data-value
+        assert page.locator("#layers td:nth-child(1)").all_inner_texts()[-3:] == ["3", "2", "1"]
         assert not page.is_visible("#constants table")
         page.click("#constants h2")
         assert page.is_visible("#constants table")
