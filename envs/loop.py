@@ -1,5 +1,6 @@
 """The rollout loop: one batched decision, then one step of every active lane."""
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -82,8 +83,8 @@ class Loop:
                 done = self._done(outcome)
                 if steps:
                     yield from self._steps(*seen, outcome, done)
-                if np.count_nonzero(done):
-                    yield from self._finish(outcome, done)
+                if 1 in done.tobytes():
+                    yield from self._finish(outcome, done, steps=steps)
         except LaneError as error:
             raise self._error(error.lane, str(error)) from error.__cause__
 
@@ -103,7 +104,8 @@ class Loop:
         self._began[vacant] = self._tick
         if self._clipped is not None:
             self._clipped[vacant] = 0
-        self.lanes.start(vacant, seeds)
+        with self._witness.resetting() if self._witness else contextlib.nullcontext():
+            self.lanes.start(vacant, seeds)
         self._agent.reset(vacant, seeds)
         if not self._tick and self.lanes.check_seeds and self._source.render_mode is None:
             self._witness = Witness(self.lanes, vacant[0], seeds[0], to_the_end=self._source.owned)
@@ -131,9 +133,7 @@ class Loop:
             witness.watch(action, rewards[row], terminated[row] or truncated[row])
         else:
             outcome = lanes.step(actions)
-        finite = np.isfinite(outcome.rewards)
-        if np.count_nonzero(finite) < len(finite):
-            row = int(finite.argmin())
+        if (row := np.isfinite(outcome.rewards).tobytes().find(0)) >= 0:  # far quicker than `all`
             raise LaneError(lanes.active[row], f"the reward is {outcome.rewards[row]}; correct the env")
         self._totals[lanes.rows] += outcome.rewards
         self._tick += 1
@@ -165,7 +165,7 @@ class Loop:
                 info=_kept(self.lanes.info(lane)),
             )
 
-    def _finish(self, outcome: Outcome, done: Flags) -> list[Episode]:
+    def _finish(self, outcome: Outcome, done: Flags, *, steps: bool) -> list[Episode]:
         over = self.lanes.active[done].tolist()
         endings: list[Ending] = [
             "terminated" if terminated else "truncated" if truncated else "capped"
@@ -177,7 +177,7 @@ class Loop:
         if witness := self._witness:
             witness.watching &= witness.lane not in over
             if not self._waiting and not len(self.lanes.active):
-                episodes[-1] = dataclasses.replace(episodes[-1], note=witness.verdict())
+                episodes[-1] = dataclasses.replace(episodes[-1], note=witness.verdict(alone=not steps))
                 self.lanes.stop(self.lanes.active.tolist())
         return episodes
 

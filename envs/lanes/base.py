@@ -63,6 +63,8 @@ class Lanes(ABC):
 
     def observe(self) -> tuple[Batch, Flags | None]:
         """The observations and masks of the active lanes, good until the next step."""
+        if len(self.active) == self.width:
+            return self.obs, self.masks
         return take(self.obs, self.rows), None if self.masks is None else self.masks[self.rows]
 
     def last_obs(self, lane: int) -> Any:

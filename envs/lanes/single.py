@@ -1,6 +1,5 @@
 """Lanes of separate envs, stepped one after another."""
 
-import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -104,13 +103,11 @@ class SingleLanes(StockLanes):
         self._mask_methods: list[Callable[[], Any] | None] = [None] * self.width
         self._rewards = np.zeros(self.width)
         self._nobody = np.zeros(self.width, bool)  # never written to
-        self._store = (
-            self.obs.__setitem__ if isinstance(self.obs, np.ndarray) else functools.partial(put, self.obs)
-        )
+        self._rows = self.obs if isinstance(self.obs, np.ndarray) else _NestedRows(self.obs)
 
     def step(self, actions: Batch) -> Outcome:
         # This runs once for every env step, so it looks nothing up twice and skips what is rarely needed.
-        envs, infos, rewards, store = self._stock.envs, self._infos, self._rewards, self._store
+        envs, infos, rewards, seen = self._stock.envs, self._infos, self._rewards, self._rows
         terminated = truncated = self._nobody
         masked, had_masks, mask_key = self._masked, self.masks is not None, masks.KEY
         lanes = self.active.tolist()
@@ -122,7 +119,7 @@ class SingleLanes(StockLanes):
                     obs, reward, ended, cut, info = result
                 except (ValueError, TypeError):
                     raise LaneError(lane, _STEP_RESULT) from None
-                store(lane, obs)
+                seen[lane] = obs
                 try:
                     rewards[lane] = reward
                 except (ValueError, TypeError):
@@ -144,10 +141,20 @@ class SingleLanes(StockLanes):
     def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
         if problem := misfit(self.obs, obs):
             raise LaneError(lane, f"{problem}; correct the env's observation_space")
-        self._store(lane, obs)
+        self._rows[lane] = obs
         if self._masked:
             self._mask_methods[lane] = masks.method_of(env)
             self._set_masks(lane, masks.find(obs, info, self._mask_methods[lane]))
+
+
+class _NestedRows:
+    """A batch of dicts or tuples, whose rows are assigned as an array's are."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def __setitem__(self, row: int, value: Any) -> None:
+        put(self._batch, row, value)
 
 
 def _scalar(lane: int, reward: Any) -> float:

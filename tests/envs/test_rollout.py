@@ -1,5 +1,6 @@
 import functools
 import itertools
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -82,6 +83,26 @@ def test_each_episode_has_a_new_env_and_reuse_is_found_out():
     reused = episodes(steady(), Grudging, range(4), lanes=2, reuse_envs=True)
     assert [each.total_reward for each in reused] == [3, 3, 6, 6]
     assert "remembers earlier episodes" in reused[-1].note
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+@pytest.mark.parametrize(("step", "noted"), [(40, True), (0, False)])
+def test_a_global_generator_is_found_out_if_steps_draw_from_it_however_late(module, step, noted):
+    class Sharing(Countdown):
+        def reset(self, *, seed):
+            module.seed(seed)
+            return super().reset(seed=seed)
+
+        def observe(self):
+            return super().observe() + (module.random() if self.time == step else 0)
+
+    notes = [each.note for each in episodes(steady(), lambda: Sharing((45,)), range(60)) if each.note]
+    assert ["np.random or random" in note for note in notes] == [True] * noted
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_callers_own_draws_are_not_blamed_on_the_env():
+    assert len([random.random() for _ in pr.rollout(steady(), Countdown, 2, lanes=2)]) == 6
 
 
 def test_the_callers_env_sees_no_episode_but_the_scheduled():
