@@ -1,7 +1,8 @@
 """`evaluate`, against loops that only make, reset and step the same envs.
 
 Some Xeons lower their clock for about a millisecond after any AVX-512 instruction. There, a decision also
-slows the env steps that follow it, whatever the backend, and that shows most on envs as cheap as CartPole.
+slows the env steps that follow it, and that shows most on envs as cheap as CartPole. MuJoCo envs that step
+side by side push each other out of the cache, so they are also set against a bare loop that does the same.
 """
 
 import functools
@@ -20,6 +21,7 @@ from policyrunner.policies.backends.registry import installed
 
 CARTPOLE = Path(__file__).parents[1] / "examples" / "policies" / "cartpole.onnx"
 POOL = 256
+BARE = "bare stepping"
 
 
 def bare_envs(env_id: str, actions: dict[int, list[object]]) -> None:
@@ -28,6 +30,17 @@ def bare_envs(env_id: str, actions: dict[int, list[object]]) -> None:
         env.reset(seed=seed)
         for action in chosen:
             env.step(action)
+        env.close()
+
+
+def bare_side_by_side(env_id: str, actions: dict[int, list[object]]) -> None:
+    envs = [gym.make(env_id) for _ in actions]
+    for env, seed in zip(envs, actions, strict=True):
+        env.reset(seed=seed)
+    for chosen in zip(*actions.values(), strict=True):
+        for env, action in zip(envs, chosen, strict=True):
+            env.step(action)
+    for env in envs:
         env.close()
 
 
@@ -49,34 +62,51 @@ def actions_of(agent: "pr.Agent", env: str, episodes: int) -> dict[int, list[obj
     return actions
 
 
-def ratio(name: str, ours: Callable[[], "pr.Result"], bare: Callable[[], None], target: float | None) -> Row:
+def ratios(
+    name: str, ours: Callable[[], "pr.Result"], peers: dict[str, Callable[[], None]], target: float
+) -> Iterator[Row]:
     steps = int(ours().lengths.sum())
-    mine, theirs = seconds_per_call(ours, bare, budget=4)
-    detail = f"{steps / mine:,.0f} against {steps / theirs:,.0f} steps per second"
-    return Row(name, "bare stepping", theirs / mine, target, detail=detail)
+    mine, *others = seconds_per_call(ours, *peers.values(), budget=6)
+    for against, theirs in zip(peers, others, strict=True):
+        detail = f"{steps / mine:,.0f} against {steps / theirs:,.0f} steps per second"
+        yield Row(name, against, theirs / mine, target, detail=detail)
 
 
-def single_envs(model: object, env_id: str, episodes: int, backend: str, target: float) -> Row:
-    agent = pr.Agent(model, env_id, backend=backend)
-    ours = functools.partial(pr.evaluate, agent, env_id, episodes, progress=False)
-    bare = functools.partial(bare_envs, env_id, actions_of(agent, env_id, episodes))
-    return ratio(f"{agent.backend} `evaluate`, {env_id}", ours, bare, target)
+def cartpole(backend: str) -> Iterator[Row]:
+    """With every default, and so with the time that it takes to load and compile the model."""
+    env = "CartPole-v1"
+    ours = functools.partial(pr.evaluate, CARTPOLE, env, backend=backend, progress=False)
+    actions = actions_of(pr.Agent(CARTPOLE, env, backend=backend), env, 100)
+    return ratios(f"{backend} `evaluate`, {env}", ours, {BARE: lambda: bare_envs(env, actions)}, 0.7)
 
 
-def pool() -> Row:
+def cheetah() -> Iterator[Row]:
+    env = "HalfCheetah-v5"
+    agent = pr.Agent(models.dense("medium"), env)
+    ours = functools.partial(pr.evaluate, agent, env, 32, progress=False)
+    actions = actions_of(agent, env, 32)
+    peers = {
+        BARE: lambda: bare_envs(env, actions),
+        f"{BARE}, 32 side by side": lambda: bare_side_by_side(env, actions),
+    }
+    return ratios(f"{agent.backend} `evaluate`, {env}", ours, peers, 0.9)
+
+
+def pool() -> Iterator[Row]:
     env = "envpool:CartPole-v1"
     agent = pr.Agent(CARTPOLE, "CartPole-v1", backend="native")
     options = {"lanes": POOL, "env_kwargs": {"num_threads": 1}, "progress": False}
     ours = functools.partial(pr.evaluate, agent, env, POOL, **options)
     by_step = list(np.array(list(actions_of(agent, env, POOL).values()), np.int32).T.copy())
-    return ratio(f"native `evaluate`, EnvPool's CartPole, {POOL} envs", ours, lambda: bare_pool(by_step), 0.6)
+    name = f"native `evaluate`, EnvPool's CartPole, {POOL} envs"
+    return ratios(name, ours, {BARE: lambda: bare_pool(by_step)}, 0.6)
 
 
 def rows() -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore"):
         for backend in [name for name in ("native", "onnxruntime", "numpy") if name in installed()]:
-            yield single_envs(CARTPOLE, "CartPole-v1", 64, backend, 0.7)
+            yield from cartpole(backend)
         if not all(map(importlib.util.find_spec, ("mujoco", "envpool", "llvmlite"))):
             raise Skip("the other rollouts need mujoco, envpool and llvmlite")
-        yield single_envs(models.dense("medium"), "HalfCheetah-v5", 32, "auto", 0.9)
-        yield pool()
+        yield from cheetah()
+        yield from pool()
