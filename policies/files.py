@@ -15,6 +15,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def as_path(path: PathLike) -> Path:
     """A user's path, with `~` expanded."""
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"got a {type(path).__name__} in place of a path; give the file's name")
     if "\0" in (text := os.fspath(path)):
         raise FileError(f"{text!r} is no path: it holds a NUL character")
     return Path(os.path.expanduser(text))

@@ -120,6 +120,11 @@ def test_files_that_are_no_plan(tmp_path, text, message):
     assert message in refusal(tmp_path / "p.toml")
 
 
+def test_a_plan_is_a_file():
+    with pytest.raises(pr.PolicyRunnerError, match="got a dict in place of a path"):
+        pr.sweep({"models": "*.onnx"})
+
+
 def test_the_database_is_never_the_plan_or_a_model(tmp_path):
     before = checkpoint(tmp_path / "a.onnx", 1).read_bytes()
     assert "one of the inputs" in refusal(write_plan(tmp_path, database="plan.toml"))
