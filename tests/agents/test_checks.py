@@ -32,6 +32,11 @@ def test_any_form_of_env(env):
     assert (report.ok, report.backend, report.contract.action[""].decode) == (True, "numpy", "argmax")
 
 
+def test_an_id_that_only_envpool_has():
+    pytest.importorskip("envpool")
+    assert pr.check(mlp(50, 3), "envpool:Catch-v0", backend="numpy").ok
+
+
 def test_mismatches_are_reported_not_raised():
     report = pr.check(PENDULUM, "CartPole-v1")
     assert (report.ok, bool(report), len(report.problems)) == (False, False, 2)
@@ -87,6 +92,5 @@ def test_a_continuous_policy_that_declares_so_is_not_taken_for_cartpole():
 def test_a_playground_policy_walks_in_envpool_with_no_contract():
     pytest.importorskip("envpool")
     path = corpus.case("wild", "playground-t1")["path"]
-    env = "envpool:T1JoystickFlatTerrain-v1"
-    result = pr.evaluate(pr.Agent(path, env, backend="numpy"), env, episodes=1, max_steps=200, workers=1)
+    result = pr.evaluate(path, "envpool:T1JoystickFlatTerrain-v1", episodes=1, max_steps=200, workers=1)
     assert list(result.lengths) == [200]  # it falls within 75 steps if it stands still
