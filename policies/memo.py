@@ -42,4 +42,4 @@ def _kind(node: ir.Node) -> Hashable:
         for value in (*node.inputs, *node.outputs)
     ]
     wanted = [bool(value.name) for value in node.outputs]
-    return node.domain, node.op_type, node.version, *map(tuple, (attributes, types, wanted))
+    return node.domain, node.op_type, node.version, tuple(attributes), tuple(types), tuple(wanted)
