@@ -2,11 +2,11 @@
 
 import base64
 import hashlib
+from importlib.metadata import version
+import importlib.metadata
 from pathlib import Path
 
 import jinja2
-
-from policyrunner import __version__
 
 _HERE = Path(__file__).parent
 
@@ -30,5 +30,6 @@ def render(template: Path, **context: object) -> str:
     scripts = filter(Path.exists, (_HERE / "page.js", template.with_suffix(".js")))
     script = "".join(file.read_text(encoding="utf-8") for file in scripts)
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    environment.globals.update(version=__version__, script=script, script_hash=script_hash)
+    version = importlib.metadata.version("policyrunner")
+    environment.globals.update(version=version, script=script, script_hash=script_hash)
     return environment.get_template(template.name).render(context)
