@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from importlib.metadata import version
 import importlib.metadata
 from pathlib import Path
 
