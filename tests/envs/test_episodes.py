@@ -134,9 +134,11 @@ def echo():
 
 
 def test_an_env_may_reuse_its_observation_buffer(source_of):
-    def make():  # a SyncVectorEnv itself mixes up envs that share one
+    shared = source_of.kind in ("factory", "pettingzoo")  # a SyncVectorEnv mixes up envs that share one
+
+    def make():
         env = Thrifty((2, 5, 3))
-        if source_of.kind not in ("factory", "pettingzoo"):
+        if not shared:
             env.buffer = env.buffer.copy()
         return env
 
