@@ -31,5 +31,5 @@ $(BIN)/python:
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --constraint $(CONSTRAINTS) --editable '.[$*]'
 	@touch $@

@@ -35,13 +35,19 @@ def _command(model: Path, episodes: int, *options: str) -> tuple[float, list[flo
 def _scaling(model: Path) -> Iterator[Row]:
     with warnings.catch_warnings(action="ignore", category=pr.PolicyRunnerWarning):
         episodes = round(32 * SECONDS / pr.evaluate(model, ENV, 32, progress=False).seconds)
-    one, expected = _command(model, episodes, "--workers", "1")
-    for name, options in {"`eval --workers 2`": ["--workers", "2"], "`eval`, workers left to it": []}.items():
-        seconds, returns = _command(model, episodes, *options)
-        if returns != expected:
-            raise RuntimeError(f"{name} changed the returns")
+    contestants = {
+        "`--workers 1`": ["--workers", "1"],
+        "`eval --workers 2`": ["--workers", "2"],
+        "`eval`, workers left to it": [],
+    }
+    rounds = [[_command(model, episodes, *options) for options in contestants.values()] for _ in range(2)]
+    if len({tuple(returns) for runs in rounds for _, returns in runs}) > 1:
+        raise RuntimeError("the number of workers changed the returns")
+    peer, *names = contestants
+    one, *others = (min(seconds for seconds, _ in runs) for runs in zip(*rounds, strict=True))
+    for name, seconds in zip(names, others, strict=True):
         detail = f"{episodes} episodes: {seconds:.1f} s against {one:.1f} s"
-        yield Row(f"{name}, {ENV}", "`--workers 1`", one / seconds, 1.7, detail=detail)
+        yield Row(f"{name}, {ENV}", peer, one / seconds, 1.7, detail=detail)
 
 
 def _memory(episodes: int = 1_000_000) -> Row:
