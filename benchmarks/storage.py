@@ -26,10 +26,10 @@ envs = "benchmarks.storage:OneStep"
 """
 # The kernel's figure for a child includes what its parent held when it started, so the child reads its own.
 MEASURED = """
-import atexit, pathlib, re
+import atexit, pathlib, re, sys
 from policyrunner.cli.main import main
 status = pathlib.Path("/proc/self/status")
-atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]))
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1], file=sys.stderr))
 main()
 """
 
@@ -57,9 +57,9 @@ class Cost(NamedTuple):
 def _cost(*arguments: str | Path) -> Cost:
     began, root = time.perf_counter(), Path(__file__).parents[1]
     done = subprocess.run(
-        [sys.executable, "-c", MEASURED, *arguments], cwd=root, stdout=subprocess.PIPE, check=True
+        [sys.executable, "-c", MEASURED, *arguments], cwd=root, capture_output=True, check=True
     )
-    return Cost(time.perf_counter() - began, int(done.stdout.split()[-1]) / 1024)
+    return Cost(time.perf_counter() - began, int(done.stderr.split()[-1]) / 1024)
 
 
 def _sweep_and_report(folder: Path, episodes: int) -> tuple[Cost, Cost]:
