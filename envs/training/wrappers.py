@@ -20,6 +20,7 @@ from policyrunner.envs.training.atari import NEW_LIFE, AtariFrames
 from policyrunner.envs.wrappers.history import Layout
 from policyrunner.envs.wrappers.rule import Info, Seen
 from policyrunner.policies.readers.facts import Step
+from policyrunner.tensors import Array
 
 Count = Annotated[int, Meta(ge=1, le=1024)]
 _MOST_ENTRIES = 2**24  # of a stacked observation
@@ -156,6 +157,12 @@ class _StackByLife(wrappers.ObservationHistory):
         if info.get(NEW_LIFE):
             self._begin(seen.lanes, [None])
         return seen
+
+    def _arranged(self, history: Array) -> Array:
+        """Grey frames stay whole in memory, as a network that has its channels first will want them."""
+        if self._layout == "last_axis" and history.ndim == 5 and history.shape[-1] == 1:
+            return history[..., 0].transpose(0, 2, 3, 1)
+        return super()._arranged(history)
 
 
 class Flatten(Known, frozen=True):
