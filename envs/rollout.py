@@ -230,6 +230,8 @@ class RolloutLoop:
         ]
         episodes = list(map(self._episode, over, endings))
         self.lanes.stop(over)
+        if self._watch:  # it lets go of closed envs, whose emulators the next ones can then have
+            self._watch.follow(self.lanes.envs())
         self._waiting += [lane for lane in over if self._due[lane] < len(self._schedule)]
         if seed_check := self._seed_check:
             seed_check.watching &= seed_check.lane not in over

@@ -16,9 +16,10 @@ from gymnasium import Space
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from policyrunner.agents.contract.envs import joint_names_of
-from policyrunner.envs import calls, ids
+from policyrunner.envs import calls, emulators, ids
 from policyrunner.envs.errors import EnvError, check_count, close_env, env_code
 from policyrunner.envs.lanes.base import Lanes
+from policyrunner.envs.lanes.growing import GrowingLanes
 from policyrunner.envs.lanes.parallel import ParallelLanes, is_parallel
 from policyrunner.envs.lanes.pool import PoolLanes, is_pool
 from policyrunner.envs.lanes.single import LaneEnvs, SingleLanes
@@ -193,6 +194,8 @@ class EnvSource:
             envs = LaneEnvs([self._origin])
         if self._kind is _Kind.PARALLEL:
             return ParallelLanes(envs)
+        if self._is_emulated and not options.lanes:
+            return GrowingLanes(envs, space, episodes, masked=masked)
         return SingleLanes(envs, space, masked=masked)
 
     def _make_bare(self, kwargs: dict[str, Any]) -> Any:
@@ -201,11 +204,12 @@ class EnvSource:
         if self._atari:
             ids.register_atari()
         if isinstance(self._origin, str):
-            env = self._checked((ids.make_atari if self._atari else ids.make)(self._origin, **kwargs))
+            with emulators.kept():
+                env = self._checked((ids.make_atari if self._atari else ids.make)(self._origin, **kwargs))
             if not self._registered_layers and (found := layers(env)) and ids.is_registered(self._origin):
                 self._registered_layers = len(found)
             return env
-        with env_code():
+        with emulators.kept(), env_code():
             env = self._origin(**kwargs)
         return self._checked(env)
 
@@ -248,6 +252,7 @@ class EnvSource:
         self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None
         self.notes: tuple[str, ...] = ()
         self._kind = _kind_of(env)
+        self._is_emulated = emulators.is_emulated(env)
         self._registration = ids.Registration(env)
         self.simulator = type(getattr(env, "unwrapped", env)).__module__
         with self._named_errors("cannot use the env"):
