@@ -20,6 +20,7 @@ _HOMES = {
     "verify": "evaluation.verify",
     "sweep": "evaluation.sweeps.sweep",
     "rollout": "envs.rollout",
+    "make_robot": "envs.training.robots",
     "Agent": "agents.agent",
     "Contract": "agents.contract",
     "check": "envs.training.fitting",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from policyrunner.agents.contract import Contract as Contract
     from policyrunner.agents.export.packing import pack as pack
     from policyrunner.envs.rollout import rollout as rollout
+    from policyrunner.envs.training.robots import make_robot as make_robot
     from policyrunner.evaluation.compare import compare as compare
     from policyrunner.evaluation.diagnose import diagnose as diagnose
     from policyrunner.evaluation.evaluate import evaluate as evaluate

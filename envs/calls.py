@@ -117,6 +117,8 @@ def label(function: Callable[..., Any]) -> str:
         return str(function)
     if isinstance(function, functools.partial):
         return _spell(label(function.func), function.args, function.keywords)
+    if isinstance(name := getattr(function, "env_name", None), str) and not isinstance(function, type):
+        return name
     named: Any = function if hasattr(function, "__qualname__") else type(function)
     return f"{named.__module__}:{named.__qualname__}"
 

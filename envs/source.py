@@ -16,6 +16,7 @@ from gymnasium import Space
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from policyrunner.agents.contract.envs import joint_names_of
+from policyrunner.agents.robots.description import facts_of
 from policyrunner.envs import calls, emulators, ids
 from policyrunner.envs.errors import EnvError, check_count, close_env, env_code
 from policyrunner.envs.lanes.base import Lanes
@@ -248,6 +249,7 @@ class EnvSource:
     def _look_at(self, env: Any) -> None:
         self.metadata: dict[str, Any] = dict(getattr(env, "metadata", None) or {})
         self.joint_names = joint_names_of(env)
+        self.robot_facts = facts_of(env)
         self.render_mode: str | None = getattr(env, "render_mode", None)
         self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None
         self.notes: tuple[str, ...] = ()

@@ -80,6 +80,8 @@ class Video:
         lane = loop.lanes.active[0]
         try:
             frame = np.asarray(loop.lanes.render(lane))
+        except EnvError as error:
+            raise EnvError(f"{self._source.name}: {error}") from error.__cause__
         except FAILURES as error:
             raise EnvError(
                 f"{self._source.name}: rendering failed with {explain(error)}; "

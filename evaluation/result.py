@@ -204,6 +204,9 @@ class Result:
         for agent, column in self.agent_returns.items():
             if played := [value for value in column if value is not None]:
                 yield "agent", f"{agent}: mean {figure(float(np.mean(played)))}"
+        for key, values in self.info.items():
+            if all(isinstance(value, float) and np.isfinite(value) for value in values):
+                yield "info", f"{key}: mean {figure(float(np.mean(values)))}, {_span(np.array(values))}"
         if (share := self.clipped_share) is not None and share.any():
             yield "clipped", " ".join(f"{part:.0%}" for part in share) + " of steps, by action dimension"
         if speed := self.steps_per_second:

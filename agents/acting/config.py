@@ -7,12 +7,17 @@ from typing import Any
 from msgspec import structs
 
 from policyrunner.agents.contract import Contract
-from policyrunner.agents.contract.envs import contract_of
+from policyrunner.agents.contract.envs import contract_of, looked_at
 from policyrunner.agents.contract.settings import ContractLike, read_overrides
 from policyrunner.agents.decision import Decision, build_decision, takes_mask
 from policyrunner.agents.errors import ContractError, MismatchError
 from policyrunner.agents.inference import infer
 from policyrunner.agents.normalization.files import statistics_for
+from policyrunner.agents.robots.description import facts_of
+from policyrunner.agents.robots.mjcf import is_mjcf
+from policyrunner.agents.robots.sensing import outline_of
+from policyrunner.agents.robots.settling import with_settings
+from policyrunner.agents.robots.terms import network_side
 from policyrunner.agents.spaces import Space
 from policyrunner.policies.backends.registry import BackendLike
 from policyrunner.policies.errors import OwnNetworkError
@@ -65,7 +70,10 @@ class AgentConfig:
     ) -> None:
         by_user = read_overrides(settings)
         self.policy = as_policy(model, backend, by_user.network)
-        statistics, of_env = statistics_for(self.policy, normalize), contract_of(env, *spaces)
+        statistics = statistics_for(self.policy, normalize)
+        with looked_at(outline_of(env, self.policy, by_user) if is_mjcf(env) else env) as seen:
+            of_env, self.robot_facts = contract_of(seen, *spaces), facts_of(seen)
+        self.policy = as_policy(self.policy, None, with_settings(self.robot_facts, by_user).network)
         self.deterministic = bool(deterministic)
         self.overrides = Contract(joints=of_env.joints).overridden(by_user)
         self.contract = contract = infer(
@@ -75,12 +83,13 @@ class AgentConfig:
             overrides=self.overrides,
             normalize=statistics,
             deterministic=self.deterministic,
+            robot=self.robot_facts,
         )
         assert contract.observation_space is not None
         assert contract.action_space is not None
         self.observation_space = contract.observation_space
         self.action_space = contract.action_space
-        self.normalization = statistics if statistics and statistics.inputs(contract) else None
+        self.normalization = statistics if statistics and statistics.inputs(network_side(contract)) else None
         self.warned: set[str] = set()
         self._compiled: dict[bool, tuple[Decision, Executable]] = {}
         self._other_mode: AgentConfig | None = None
@@ -136,8 +145,13 @@ class AgentConfig:
 
     def _other(self) -> "AgentConfig":
         if self._other_mode is None:
-            spaces = self.observation_space, self.action_space
-            self._other_mode = AgentConfig(
-                self.policy, None, spaces, None, self.normalization, self.overrides, not self.deterministic
+            self._other_mode = AgentConfig(  # it has all that is asked of an env
+                self.policy,
+                self,
+                (None, None),
+                None,
+                self.normalization,
+                self.overrides,
+                not self.deterministic,
             )
         return self._other_mode

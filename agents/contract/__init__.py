@@ -4,7 +4,7 @@ Every setting has a dotted key, the same in TOML, in a mapping and on the comman
 
     inputs.TENSOR.FIELD     action.FIELD, or action.LEAF.FIELD for a Dict or Tuple space
     mask.FIELD              joints.FIELD              network.FIELD
-    observation_space       action_space
+    robot.FIELD             terms.TERM.FIELD          observation_space       action_space
 
 A field that is None is not set. What a user overrides is a `Contract` with few fields set, and inference
 sets the rest. A complete contract has both spaces, a `role` for each input of the model, and an `output`
@@ -17,12 +17,14 @@ Shapes and axes are those of the model for one agent: the file's own, at batch 1
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import tomli_w
-from msgspec import Meta, Struct, field, structs
+from msgspec import Struct, field, structs
 
+from policyrunner.agents.contract.numbers import Bound, Chance, Index, Number, Size
+from policyrunner.agents.contract.robot import Robot, Term
 from policyrunner.agents.spaces import Space, leaf_name, space_to_text
 from policyrunner.policies.readers.facts import CONTRACT_KEY, Network
 from policyrunner.tensors import Array
@@ -31,10 +33,6 @@ VERSION = 2  # the newest; a contract is written as the oldest version that can 
 METADATA_KEY = CONTRACT_KEY  # where a model carries its own contract, as the text of `to_toml`
 SPACES = ("observation_space", "action_space")
 
-Index: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
-Size: TypeAlias = Annotated[int, Meta(ge=1, lt=2**31)]
-Number: TypeAlias = Annotated[float, Meta(ge=-1e38, le=1e38)]
-Chance: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Level: TypeAlias = Literal["known", "assumed", "ambiguous"]
 Role: TypeAlias = Literal[
     "observation", "mask", "noise", "constant", "memory", "previous_action", "first_step", "step"
@@ -43,7 +41,6 @@ Decode: TypeAlias = Literal["as_is", "clip", "rescale", "tanh", "beta", "argmax"
 Scores: TypeAlias = Literal["logits", "probabilities", "log_probabilities", "values"]
 Padding: TypeAlias = Literal["leading", "trailing", "none"]
 HiddenState: TypeAlias = Literal["constant", "carried", "carried_from_constant"]
-Bound: TypeAlias = Number | tuple[Number, ...]  # for all entries, or for each
 
 
 class Reason(Struct, frozen=True):
@@ -198,7 +195,7 @@ class Joints(Struct, kw_only=True, omit_defaults=True):
     env: tuple[str, ...] | None = None
 
 
-Part: TypeAlias = Input | Action | Mask | Joints | Network
+Part: TypeAlias = Input | Action | Mask | Joints | Network | Robot | Term
 
 # What version 2 added: in each part, the fields behind this one; and some values of older fields.
 _LAST_OF_1 = {Input: "window", Action: "joints_at", Mask: "key", Joints: "env"}
@@ -223,6 +220,8 @@ class Contract(Struct, kw_only=True, omit_defaults=True):
     joints: Joints = field(default_factory=Joints)
     network: Network = field(default_factory=Network)
     reasons: dict[str, Reason] = {}
+    robot: Robot = field(default_factory=Robot)
+    terms: dict[str, Term] = {}
 
     def __repr__(self) -> str:
         roles = {name: fed.role for name, fed in self.inputs.items()}
@@ -235,6 +234,8 @@ class Contract(Struct, kw_only=True, omit_defaults=True):
         yield ("mask",), self.mask
         yield ("joints",), self.joints
         yield ("network",), self.network
+        yield ("robot",), self.robot
+        yield from ((("terms", name), part) for name, part in self.terms.items())
 
     def spaces(self) -> dict[str, str]:
         """The spaces that are set, as text."""
@@ -262,6 +263,8 @@ class Contract(Struct, kw_only=True, omit_defaults=True):
             joints=structs.replace(self.joints, **_set(other.joints)),
             network=structs.replace(self.network, **_set(other.network)),
             reasons=self.reasons | other.reasons,
+            robot=structs.replace(self.robot, **_set(other.robot)),
+            terms=_merge(self.terms, other.terms),
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -281,11 +284,19 @@ class Contract(Struct, kw_only=True, omit_defaults=True):
         for key, space in self.spaces().items():
             text += self._comment(key) + _line(key, space)
         for path, part in self.parts():
-            if fields := _set(part):
-                key = ".".join(path)
+            key, fields = ".".join(path), _set(part)
+            blanks = self._blanks(key, part)
+            if fields or blanks:
                 text += f"\n{self._comment(key)}[{'.'.join(map(_quoted, path))}]\n"
                 text += "".join(self._comment(f"{key}.{name}") + _line(name, v) for name, v in fields.items())
+                text += "".join(f"{self._comment(f'{key}.{name}')}# {name} =\n" for name in blanks)
         return text
+
+    def _blanks(self, key: str, part: Part) -> list[str]:
+        """The fields of a part that only the user can fill in."""
+        reasons = {name: self.reasons.get(f"{key}.{name}") for name in part.__struct_fields__}
+        asked = [name for name, reason in reasons.items() if reason and reason.level == "ambiguous"]
+        return [name for name in asked if getattr(part, name) is None]
 
     def _comment(self, key: str) -> str:
         if (reason := self.reasons.get(key)) is None:
@@ -316,7 +327,7 @@ def _since(part: Part, name: str, value: Any) -> int:
     """The first version that can hold a setting."""
     if value is None:
         return 1
-    if isinstance(part, Network):
+    if isinstance(part, Network | Robot | Term):
         return 2
     place = part.__struct_fields__.index
     is_new = place(name) > place(_LAST_OF_1[type(part)]) or _VALUES_OF_2.get(name) == value

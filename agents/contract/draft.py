@@ -11,6 +11,8 @@ from policyrunner.agents.spaces import Space, leaves
 from policyrunner.policies.analysis import Analysis, Head
 from policyrunner.policies.policy import Policy
 
+BY_FILE, BY_USER = "the file's metadata says so", "it was set"
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -140,9 +142,7 @@ class Draft:
     def offer(self, key: str, readings: Mapping[str, str]) -> str:
         """The end of an assumption's reason: the settings of each other reading. `diagnose` tries them."""
         self.offers += [Offer(key, words, chosen) for words, chosen in readings.items()]
-        if len(readings) > 1:
-            return f"otherwise choose one{_listed(readings)}"
-        return "otherwise " + "".join(f"{chosen} ({words})" for words, chosen in readings.items())
+        return offered(readings)
 
     def set_space(self, key: str, level: Level, why: str, space: Space) -> None:
         """Set "observation_space" or "action_space", unless it is set."""
@@ -177,6 +177,13 @@ def setting(part: str, **fields: Any) -> str:
     "--set 'inputs.obs.transpose=[2,0,1]'"
     """
     return " ".join(f"--set {shlex.quote(f'{part}.{name}={_text(value)}')}" for name, value in fields.items())
+
+
+def offered(readings: Mapping[str, str]) -> str:
+    """Other readings, each given in words with the settings that choose it, as the end of a reason."""
+    if len(readings) > 1:
+        return f"otherwise choose one{_listed(readings)}"
+    return "otherwise " + "".join(f"{chosen} ({words})" for words, chosen in readings.items())
 
 
 def _listed(readings: Mapping[str, str]) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,20 +18,27 @@ from policyrunner.policies.support.extras import require
 from policyrunner.tensors.errors import UsageError
 
 
-def contract_of(env: Any, observation_space: Space | None, action_space: Space | None) -> Contract:
-    """The spaces and the joints of one env; a space that is given goes ahead of its own.
+@contextlib.contextmanager
+def looked_at(env: Any) -> Iterator[Any]:
+    """An `env=` argument as something with spaces, or None.
 
-    `env` is None, anything with spaces (a vector env too), the pair of spaces, or an id or a factory, whose
-    env is closed again.
+    It may be anything with spaces (a vector env too), the pair of spaces, or an id or a factory, whose env
+    is closed again.
     """
     if isinstance(env, tuple | list) and len(env) == 2:
-        env = SimpleNamespace(observation_space=env[0], action_space=env[1])
-    if isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
+        yield SimpleNamespace(observation_space=env[0], action_space=env[1])
+    elif isinstance(env, str | type) or (callable(env) and not hasattr(env, "action_space")):
         try:
             with contextlib.closing(_make(env)) as made:
-                return contract_of(made, observation_space, action_space)
+                yield made
         except SystemExit as stop:
             raise UsageError(f"the env {env!r} called sys.exit(); take that call out of it") from stop
+    else:
+        yield env
+
+
+def contract_of(env: Any, observation_space: Space | None, action_space: Space | None) -> Contract:
+    """The spaces and the joints of what `looked_at` gives; a space that is given goes ahead of its own."""
     return Contract(
         observation_space=_space(env, "observation_space", observation_space),
         action_space=_space(env, "action_space", action_space),

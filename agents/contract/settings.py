@@ -10,17 +10,19 @@ from typing import Any, TypeAlias, cast
 import msgspec
 from gymnasium import spaces
 
-from policyrunner.agents.contract import SPACES, VERSION, Action, Contract, Input, Part
+from policyrunner.agents.contract import METADATA_KEY, SPACES, VERSION, Action, Contract, Input, Part
+from policyrunner.agents.contract.robot import Term
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.spaces import Space, space_from_text
 from policyrunner.policies.compat import tomllib
+from policyrunner.policies.policy import Policy
 from policyrunner.policies.support.files import PathLike, check_version, decode, parse_toml, read_bytes
 from policyrunner.tensors.errors import FileError, did_you_mean
 
 _Source: TypeAlias = Contract | PathLike | Mapping[str, Any] | None
 ContractLike: TypeAlias = _Source | Sequence[_Source]
 
-_SECTIONS = ("inputs", "action", "mask", "joints", "network")
+_SECTIONS = ("inputs", "action", "mask", "joints", "network", "robot", "terms")
 _FIELDS = "|".join(name for part in typing.get_args(Part) for name in part.__struct_fields__)
 # A setting is a key and "=". Any other string is a path, even with "=" in it, as in lr=0.1/contract.
 _SETTING = re.compile(rf"\s*(({'|'.join(_SECTIONS)})\.([^=]*\.)?({_FIELDS})|{'|'.join(SPACES)})\s*=")
@@ -52,7 +54,13 @@ def contract_files(given: ContractLike) -> list[PathLike]:
 
 def parse_contract(text: str, where: str) -> Contract:
     """A contract from TOML text, such as a file's or a model's metadata. `where` names it in errors."""
-    return _from_mapping(_toml(text, where), where)
+    return contract_from(_toml(text, where), where)
+
+
+def own_contract(policy: Policy) -> Contract:
+    """The contract in a policy's metadata, or an empty one."""
+    text = policy.metadata.get(METADATA_KEY)
+    return parse_contract(text, f"{policy.name}, metadata {METADATA_KEY!r}") if text else Contract()
 
 
 def _toml(text: str, where: str) -> dict[str, Any]:
@@ -71,9 +79,9 @@ def _read(source: object) -> Contract:
         return Contract()
     if isinstance(source, Contract):
         whole = {key: getattr(source, key) for key in SPACES}  # as they are: text drops some entries
-        return _from_mapping(source.settings() | whole, "contract")
+        return contract_from(source.settings() | whole, "contract")
     if isinstance(source, Mapping):
-        return _from_mapping(source, "contract")
+        return contract_from(source, "contract")
     if isinstance(source, str | os.PathLike):
         return _read_setting(str(source)) if _has_form(source, _SETTING) else _read_file(source)
     raise ContractError(
@@ -89,7 +97,7 @@ def _read_setting(text: str) -> Contract:
     key, equals, value = text.partition("=")
     if not equals:
         raise ContractError(f"setting {text!r} has no value; write it as {text}=VALUE")
-    return _from_mapping({key.strip(): value.strip()}, "contract")
+    return contract_from({key.strip(): value.strip()}, "contract")
 
 
 def _read_file(path: PathLike) -> Contract:
@@ -102,10 +110,11 @@ def _read_file(path: PathLike) -> Contract:
     where = os.fspath(path)
     if not (stated := _toml(decode(data, where), where)):  # as a failed copy or a redirection leaves it
         raise ContractError(f"{where}: the contract file is empty; leave it out, or fill it: {_START}")
-    return _from_mapping(stated, where)
+    return contract_from(stated, where)
 
 
-def _from_mapping(data: Mapping[str, Any], where: str) -> Contract:
+def contract_from(data: Mapping[str, Any], where: str) -> Contract:
+    """The contract that nested or dotted keys amount to. `where` names them in errors."""
     check_version(where, "contract", data.get("version", VERSION), VERSION)
     contract = Contract()
     try:
@@ -154,6 +163,10 @@ def _part(contract: Contract, key: str, section: str, name: str) -> Part:
         if not name:
             raise ContractError(f"{key!r} is no setting; write inputs.TENSOR.FIELD, as in inputs.obs.scale")
         return contract.inputs.setdefault(name, Input())
+    if section == "terms":
+        if not name:
+            raise ContractError(f"{key!r} is no setting; write terms.TERM.FIELD, or list them as robot.terms")
+        return contract.terms.setdefault(name, Term())
     if section == "action":
         return contract.action.setdefault(name, Action())
     if section in _SECTIONS and not name:
@@ -163,6 +176,7 @@ def _part(contract: Contract, key: str, section: str, name: str) -> Part:
     if close.endswith("?") and section not in _SECTIONS:
         raise ContractError(f"{key!r} is no setting, as there is no section {section!r}; {close}")
     common += ["joints.model", "joints.env", "network.activation"]
+    common += [f"robot.{field}" for field in contract.robot.__struct_fields__]
     raise ContractError(f"{key!r} is no setting; {did_you_mean(key, common)}")
 
 
@@ -203,5 +217,9 @@ def _describe(kind: Any) -> str:
         return f"a list{'' if second is Ellipsis else ' of two'}, each {_describe(first)}"
     if typing.get_origin(kind) is typing.Annotated:
         base, limits = typing.get_args(kind)
-        return "a finite number" if base is float else f"a whole number from {limits.ge}"
+        if base is float:
+            return "a finite number above 0" if limits.gt == 0 else "a finite number"
+        return f"a whole number from {limits.ge}"
+    if typing.get_origin(kind) is typing.Literal:
+        return f"one of {', '.join(typing.get_args(kind))}"
     return "true or false" if kind is bool else "a name"

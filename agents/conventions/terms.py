@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from policyrunner.agents.contract.draft import Draft, Reading, setting
+from policyrunner.agents.robots import metadata
 
 _ACTIONS = ("actions", "last_action")
 _PER_JOINT = ("joint_pos", "joint_vel", "joint_pos_rel", "joint_vel_rel", *_ACTIONS)
@@ -23,9 +24,8 @@ _FACTS = "the metadata lists the observation's terms"
 
 
 def listed(draft: Draft, key: str) -> tuple[str, ...]:
-    """Entries between commas, bare as mjlab writes them or as a JSON or Python list."""
-    entries = draft.policy.metadata.get(key, "").strip().removeprefix("[").removesuffix("]").split(",")
-    return tuple(name for entry in entries if (name := entry.strip().strip("\"'")))
+    """The entries of a list in the model's metadata."""
+    return metadata.listed(draft.policy.metadata, key)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ from policyrunner.agents.contract import Contract, Input, fixed_shapes
 from policyrunner.agents.decision.actions import Decoded, decode
 from policyrunner.agents.decision.builder import DecisionBuilder, Watch, shape, size
 from policyrunner.agents.decision.inputs import STATE_ROLES, Observations, States
+from policyrunner.agents.decision.robots import Controller
 from policyrunner.agents.errors import ContractError, MismatchError
 from policyrunner.agents.normalization import Normalization
+from policyrunner.agents.robots.terms import network_side
 from policyrunner.agents.spaces import branches, leaf_name, leaves, mask_size
 from policyrunner.policies.analysis.flow import upstream
 from policyrunner.policies.analysis.memory import frozen_states
@@ -67,6 +69,8 @@ class _DecisionWriter:
     def __init__(
         self, policy: Policy, contract: Contract, normalization: Normalization | None, deterministic: bool
     ) -> None:
+        whole, contract = contract, network_side(contract)
+        assert whole.observation_space is not None
         assert contract.observation_space is not None
         assert contract.action_space is not None
         self.name = policy.name
@@ -77,6 +81,11 @@ class _DecisionWriter:
         self.states = States(self.builder, self.leaves)
         self.observations = Observations(self.states, contract.observation_space, normalization)
         self.problems: list[str] = []
+        self.sensors, self.controller = self.observations, None
+        if whole.robot.terms is not None:
+            self.sensors = Observations(self.states, whole.observation_space, None)
+            self.controller = Controller(self.sensors, whole)
+            self.observations.inputs[""] = self.controller.observation()
 
     def write(self, masked: bool, watched: bool) -> Decision:
         self._lift_states()
@@ -85,6 +94,8 @@ class _DecisionWriter:
         allowed = self._feed_inputs(needed, masked)
         self.builder.watch_hidden(nodes)
         decoded = self._decode(allowed)
+        if self.controller:
+            decoded = {"": self.controller.targets(decoded[""])}
         actions = {key: leaf_name("action", key) for key in decoded}
         outputs = {actions[key]: leaf.action for key, leaf in decoded.items()} | self._next_states(decoded)
         flags = {key: leaf.unclipped for key, leaf in decoded.items() if watched and leaf.unclipped}
@@ -95,7 +106,7 @@ class _DecisionWriter:
         states = {name: spec_of(state) for name, state in self.states.inputs.items()}
         return Decision(
             model=Model(self.model.ir, []),
-            observations={key: str(value.name) for key, value in self.observations.inputs.items()},
+            observations={key: str(value.name) for key, value in self.sensors.inputs.items()},
             actions=actions,
             states=tuple(TensorSpec(name, spec.dtype, spec.shape) for name, spec in states.items()),
             noise={str(value.name): kind for value, kind in self.builder.noise.items()},

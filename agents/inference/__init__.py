@@ -15,11 +15,14 @@ from policyrunner.agents.contract.draft import Draft
 from policyrunner.agents.contract.settings import ContractLike, read_overrides
 from policyrunner.agents.conventions import apply_conventions
 from policyrunner.agents.errors import MismatchError
-from policyrunner.agents.inference import joints, memory, observations, signals
+from policyrunner.agents.inference import joints, memory, observations, robots, signals
 from policyrunner.agents.inference.actions import decoding, derived, outputs
 from policyrunner.agents.inference.declared import check_names, first_draft
 from policyrunner.agents.inference.statistics import check_statistics
 from policyrunner.agents.normalization import Normalization
+from policyrunner.agents.robots.description import RobotFacts
+from policyrunner.agents.robots.settling import with_settings
+from policyrunner.agents.robots.terms import network_side
 from policyrunner.agents.spaces import Space
 from policyrunner.policies.policy import Policy, as_policy
 from policyrunner.tensors.errors import warn
@@ -44,12 +47,13 @@ def infer(
     overrides: ContractLike = None,
     normalize: Normalization | None = None,
     deterministic: bool = True,
+    robot: RobotFacts | None = None,
 ) -> Contract:
     """The complete contract, with its reasons and both spaces. Warns once of each assumption.
 
     Raises a MismatchError that lists every mismatch and ambiguity.
     """
-    draft = settle(policy, observation_space, action_space, overrides, normalize, deterministic)
+    draft = settle(policy, observation_space, action_space, overrides, normalize, deterministic, robot)
     if draft.problems:
         raise UnsettledError(draft)
     for text in [*_assumptions(draft.contract), *draft.warnings]:
@@ -64,13 +68,24 @@ def settle(
     overrides: ContractLike,
     normalize: Normalization | None,
     deterministic: bool,
+    robot: RobotFacts | None = None,
 ) -> Draft:
     """As much of the contract as can be settled, with the problems and the readings that were not taken."""
-    by_user = read_overrides(overrides)
+    by_user = with_settings(robot, read_overrides(overrides))
     policy = as_policy(policy, network=by_user.network)
+    # A robot's terms and targets come first, since they make the spaces that the network is fitted to.
+    outer = robots.settle_robot(policy, by_user, robot, observation_space, action_space)
+    if outer and outer.problems:
+        observation_space, action_space, by_user = None, None, robots.for_network(by_user)
+    elif outer and outer.contract.robot.terms is not None:
+        inner, by_user = network_side(outer.contract), robots.for_network(by_user)
+        observation_space, action_space = inner.observation_space, inner.action_space
     draft = first_draft(policy, observation_space, action_space, by_user, deterministic)
-    if draft.observed or draft.contract.observation_space is None:  # else no tensor can hold an observation
+    can_observe = draft.observed or draft.contract.observation_space is None  # else no tensor can hold it
+    if can_observe and not (outer and outer.problems):
         _complete(draft, normalize)
+    if outer:
+        robots.finish(outer, draft)
     return draft
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from gymnasium import spaces
 
 from policyrunner.agents.contract import METADATA_KEY, SPACES, Contract, Reason, action_key
-from policyrunner.agents.contract.draft import Draft
-from policyrunner.agents.contract.settings import parse_contract
+from policyrunner.agents.contract.draft import BY_FILE, BY_USER, Draft
+from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.errors import ContractError
 from policyrunner.agents.inference.shapes import fix_open_shapes
 from policyrunner.agents.spaces import Space, branches, brief, leaves, shape_of, space_from_text, unsupported
@@ -16,8 +16,6 @@ from policyrunner.policies.policy import Policy
 from policyrunner.policies.readers.facts import Question
 from policyrunner.policies.readers.validation import metadata_conflicts
 from policyrunner.tensors.errors import did_you_mean
-
-_BY_FILE, BY_USER = "the file's metadata says so", "it was set"
 
 
 def first_draft(
@@ -75,7 +73,7 @@ def _answer(draft: Draft, question: Question) -> None:
 def _from_metadata(policy: Policy) -> Contract:
     """The contract that a file carries: one of ours, or just the spaces that its exporter noted down."""
     if METADATA_KEY in policy.metadata:
-        return parse_contract(policy.metadata[METADATA_KEY], f"{policy.name}, metadata {METADATA_KEY!r}")
+        return own_contract(policy)
     observation, action = (_noted_space(policy.metadata.get(key, "")) for key in SPACES)
     return Contract(observation_space=observation, action_space=action)
 
@@ -106,7 +104,7 @@ def _combine(by_file: Contract, by_user: Contract) -> Contract:
         if key in kept.action and action.output not in (None, kept.action[key].output):
             del kept.action[key]
     contract = kept.overridden(by_user)
-    contract.reasons = dict.fromkeys(kept.settings(), Reason("known", _BY_FILE))
+    contract.reasons = dict.fromkeys(kept.settings(), Reason("known", BY_FILE))
     contract.reasons |= dict.fromkeys(by_user.settings(), Reason("known", BY_USER))
     return contract
 
@@ -117,7 +115,7 @@ def _adopt_spaces(contract: Contract, given: Mapping[str, Space | None]) -> dict
     for key, space in given.items():
         if space is not None:
             if (declared := getattr(contract, key)) is not None:
-                by_file = contract.reasons[key].text == _BY_FILE
+                by_file = contract.reasons[key].text == BY_FILE
                 replaced[key] = (declared, "the file's metadata" if by_file else "the contract")
             setattr(contract, key, space)
             contract.reasons[key] = Reason("known", "it was given")

@@ -27,7 +27,7 @@ Env = Annotated[
     Option(
         "--env",
         metavar="ID",
-        help="A gymnasium id, module:ID or envpool:ID.",
+        help="A gymnasium id, module:ID, envpool:ID, or a robot's MJCF file.",
         show_default="the one that a checkpoint declares",
     ),
 ]
@@ -204,7 +204,7 @@ def pop_source(policy: "Policy", env: str | None, shared: Shared) -> "EnvSource 
     from policyrunner.envs.training import source_for
     from policyrunner.envs.training.declared import declared_by
 
-    options = RunOptions(**{name: shared.pop(name) for name in ENV})
+    options = RunOptions(contract=shared["contract"], **{name: shared.pop(name) for name in ENV})
     if env is None and options.changes_env and not declared_by(policy):
         raise BadParameter("--env-kwarg, --wrapper and --atari need it", param_hint="--env")
     return None if env is None and not options.changes_env else source_for(policy, env, options)

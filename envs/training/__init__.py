@@ -16,6 +16,7 @@ from policyrunner.envs.source import EnvLike, EnvSource, Training
 from policyrunner.envs.training import retired
 from policyrunner.envs.training.declared import Declared, Shapes, declared_by
 from policyrunner.envs.training.images import ChannelsFirst
+from policyrunner.envs.training.robots import is_robot, read_once, robot_source
 from policyrunner.envs.training.table import known
 from policyrunner.envs.training.wrappers import Atari, Known
 from policyrunner.policies.policy import Policy
@@ -43,6 +44,8 @@ def loaded(policy: Any, options: RunOptions) -> Any:
 
 def source_for(policy: Any, env: EnvLike, options: RunOptions) -> EnvSource:
     """Where a `loaded` policy plays: in `env`, or if that is None, in the env that it declares."""
+    if is_robot(env):
+        return robot_source(policy, env, options)
     if (declared := declared_by(policy)) is None:
         if env is None:
             raise EnvError(f"{_name(policy)} does not say which env it was trained in; {_GIVE_ENV}")
@@ -68,6 +71,9 @@ def source_if_any(
 
 def sources_for(policies: Sequence[Any], env: EnvLike, options: RunOptions) -> list[EnvSource]:
     """One env for several `loaded` policies, inside the wrappers that each declares."""
+    if is_robot(env):
+        env = read_once(env)
+        return [robot_source(each, env, options) for each in policies]
     own = {i: source_for(each, env, options) for i, each in enumerate(policies) if declared_by(each)}
     if env is None:
         made = {i: (source.name, source.env_kwargs) for i, source in own.items()}

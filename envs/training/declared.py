@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from policyrunner.agents.agent import Agent
-from policyrunner.agents.contract import METADATA_KEY, Contract
-from policyrunner.agents.contract.settings import parse_contract
+from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.normalization.files import read_normalization
 from policyrunner.agents.spaces import Space, leaves
 from policyrunner.envs.errors import EnvError
@@ -72,12 +71,6 @@ def declared_by(player: object) -> Declared | None:
     rows = [spec.at(1) for spec in policy.inputs if spec.is_sized] if space is None else []
     shapes = None if space is None else _shapes(space)
     return Declared(env, shapes, tuple(map(math.prod, rows)), _felt_forces(env, policy.facts))
-
-
-def own_contract(policy: Policy) -> Contract:
-    """The contract in a policy's metadata, or an empty one."""
-    text = policy.metadata.get(METADATA_KEY)
-    return parse_contract(text, f"{policy.name}, metadata {METADATA_KEY!r}") if text else Contract()
 
 
 def _shapes(space: Space) -> Shapes:

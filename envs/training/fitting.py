@@ -8,11 +8,13 @@ import gymnasium as gym
 
 from policyrunner.agents import checks
 from policyrunner.agents.acting.config import policy_for
+from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.export import packing
 from policyrunner.envs.options import RunOptions
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.training import source_if_any
-from policyrunner.envs.training.declared import declared_by, own_contract
+from policyrunner.envs.training.declared import declared_by
+from policyrunner.envs.training.robots import is_robot
 from policyrunner.policies.policy import ModelLike, Policy
 from policyrunner.policies.support.files import PathLike
 
@@ -22,7 +24,7 @@ def check(policy: ModelLike, env: Any = None, **arguments: Any) -> checks.CheckR
     loaded = policy_for(policy, arguments.get("backend"), arguments.get("contract"))
     notes: list[str] = []
     if _follows_checkpoint(loaded, env, arguments):
-        env = source_if_any(loaded, env, RunOptions(), notes.append)
+        env = source_if_any(loaded, env, RunOptions(contract=arguments.get("contract")), notes.append)
     notes += env.training_notes if isinstance(env, EnvSource) else []
     return dataclasses.replace(checks.check(loaded, env, **arguments), notes=notes)
 
@@ -34,11 +36,13 @@ def pack(
     loaded = policy_for(policy, arguments.get("backend", "onnxruntime"), arguments.get("contract"))
     needs_env = env is not None or len(own_contract(loaded).spaces()) < 2
     if needs_env and _follows_checkpoint(loaded, env, arguments):
-        env = source_if_any(loaded, env, RunOptions())
+        env = source_if_any(loaded, env, RunOptions(contract=arguments.get("contract")))
     return packing.pack(loaded, env, output, **arguments)
 
 
 def _follows_checkpoint(policy: Policy, env: Any, arguments: dict[str, Any]) -> bool:
     """Spaces that the caller gives are final, and so is a source."""
+    if is_robot(env):
+        return True
     is_env = env is None or callable(env) or isinstance(env, str | gym.Env | gym.vector.VectorEnv)
     return is_env and arguments.get("observation_space") is None and declared_by(policy) is not None

@@ -19,8 +19,10 @@ from policyrunner.envs.episodes import Step
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import loaded, source_for
+from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
 from policyrunner.evaluation.diagnose.hypotheses import Cause, Hypothesis, hypotheses, offered
+from policyrunner.evaluation.diagnose.robots import robot_hypotheses
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.running import Job, run_job
 from policyrunner.evaluation.statistics.intervals import figure
@@ -31,6 +33,7 @@ CONFIDENCE = 0.95
 ROUNDS = 8  # of estimating statistics
 EPISODES_PER_ROUND = 4
 MAX_READINGS = 64  # of an ambiguous model
+_LEAST_SLIP = 0.05  # of the return
 _DEFAULTS = {"epsilon": 1e-8, "clip_obs": 10.0}  # those of Stable-Baselines3's VecNormalize
 _ESTIMATED = "normalise with estimated statistics"
 _ESTIMATED_ADVICE = (
@@ -44,7 +47,8 @@ class Trial(Contrast):
     """One change, played against the policy as it was given.
 
     Attributes:
-        cause: "normalization", "decoding", "pixels", "sampling", "output", "input" or "network".
+        cause: "normalization", "decoding", "pixels", "sampling", "output", "input" or "network"; for a
+            robot also "joint order", "history layout", "scales", "phase" or "pose".
         advice: How to make the change on the command line.
         options: The `normalize`, `contract` and `deterministic` that make it in `evaluate` or `Agent`.
     """
@@ -78,7 +82,8 @@ class Diagnosis:
     @property
     def best(self) -> Trial | None:
         """The best of the changes that are better beyond chance, or None if nothing helps."""
-        return next((trial for trial in self.trials if trial.verdict == "better"), None)
+        better = (trial for trial in self.trials if trial.verdict == "better")
+        return next((trial for trial in better if not _is_tuning(trial)), None)
 
     def to_dict(self) -> dict[str, Any]:
         """The diagnosis as plain data."""
@@ -113,12 +118,19 @@ class Diagnosis:
         if self.baseline_advice:
             advice = self.trials[0].advice if self.trials else self.baseline_advice
             return f"The model is ambiguous, and no reading is better beyond chance. The best:\n  {advice}"
+        if tuned := next((trial for trial in self.trials if trial.verdict == "better"), None):
+            return f"Nothing to change: to {tuned.name} gains a little, but a slip would cost far more."
         unsure = [t.name for t in self.trials if t.difference > 0 and t.verdict != "better"]
         more = f" More episodes might settle: {'; '.join(unsure)}." if unsure else ""
         return (
             f"Nothing to change: no trial beats the policy as given beyond chance.{more}\n"
             "If it scored higher in training, check the env's version, arguments and wrappers."
         )
+
+
+def _is_tuning(trial: Trial) -> bool:
+    """A robot's episodes are so alike that the least gain is beyond chance, even from a wrong scale."""
+    return trial.cause in ("scales", "phase", "pose") and trial.difference < _LEAST_SLIP * trial.result.mean
 
 
 def diagnose(
@@ -151,10 +163,10 @@ def diagnose(
     if isinstance(policy, Agent):
         raise UsageError("diagnose builds its own agents; give it agent.policy and the agent's options")
     policy = loaded(policy, options)
-    source = source_for(policy, env, options)
+    source = source_for(policy, env := read_once(env), options)
     if source.agent_spaces is not None:
         raise UsageError(f"{source.name} has several agents; wrap it to show one, and diagnose that")
-    experiment = _Experiment(policy, source, options)
+    experiment = _Experiment(policy, source, options, env if is_robot(env) else None)
     try:
         experiment.play_as_given()
     except UnsettledError as refusal:
@@ -162,9 +174,11 @@ def diagnose(
     # The trials are wrong on purpose; what they would warn of says nothing about the policy as given.
     with diverting_warnings():
         offers = experiment.offers(experiment.agent)
-        for hypothesis in [*hypotheses(experiment.agent), *map(offered, offers)]:
+        contract, robot = experiment.agent.contract, source.robot_facts
+        slips = robot_hypotheses(contract, robot.body) if robot and contract.robot.terms else ()
+        for hypothesis in [*slips, *hypotheses(experiment.agent), *map(offered, offers)]:
             experiment.play(hypothesis)
-        estimated = experiment.play_estimated()
+        estimated = None if robot else experiment.play_estimated()
     return Diagnosis(experiment.baseline, experiment.ranked(), experiment.skipped, estimated)
 
 
@@ -204,7 +218,8 @@ class _Experiment:
     agent: Agent
     baseline: Result
 
-    def __init__(self, policy: ModelLike, source: EnvSource, options: RunOptions) -> None:
+    def __init__(self, policy: ModelLike, source: EnvSource, options: RunOptions, mjcf: EnvLike) -> None:
+        self.mjcf = mjcf  # if it is a robot's, whose gains and pose can change with the contract
         self.policy, self.source = as_policy(policy, options.backend), source
         self.options, contract = replace(options, backend=None), options.contract
         self.given: dict[str, Any] = {
@@ -224,9 +239,13 @@ class _Experiment:
 
     def offers(self, agent: Agent, settings: Iterable[str] = ()) -> list[Offer]:
         """The other readings of whatever an agent assumes, which was made with these further settings."""
-        overrides = [Contract(joints=agent.contract.joints), *self.given["contract"], *settings]
-        spaces = agent.observation_space, agent.action_space
-        return settle(self.policy, *spaces, overrides, agent.normalization, agent.deterministic).offers
+        robot, spaces = self.source.robot_facts, (agent.observation_space, agent.action_space)
+        overrides = [
+            None if robot else Contract(joints=agent.contract.joints),
+            *self.given["contract"],
+            *settings,
+        ]
+        return settle(self.policy, *spaces, overrides, agent.normalization, agent.deterministic, robot).offers
 
     def play(self, hypothesis: Hypothesis) -> Agent | PolicyRunnerError | None:
         """Score a change. Returns its agent or what stood in the way, or None if it was scored before."""
@@ -296,7 +315,9 @@ class _Experiment:
         return {**self.given, "contract": contract, **hypothesis.options}
 
     def _changed(self, options: dict[str, Any]) -> Job:
-        return Job.build(self.policy, self.source, replace(self.options, **options))
+        changed = replace(self.options, **options)
+        source = self.source if self.mjcf is None else source_for(self.policy, self.mjcf, changed)
+        return Job.build(self.policy, source, changed)
 
 
 class _Moments:

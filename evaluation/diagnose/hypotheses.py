@@ -16,8 +16,30 @@ from policyrunner.agents.normalization.files import statistics_beside
 from policyrunner.agents.spaces import leaves, shape_of
 from policyrunner.policies.readers.facts import COMMON_ACTIVATIONS
 
-Cause = Literal["normalization", "decoding", "pixels", "sampling", "output", "input", "network"]
+Cause = Literal[
+    "normalization",
+    "decoding",
+    "pixels",
+    "sampling",
+    "output",
+    "input",
+    "network",
+    "joint order",
+    "history layout",
+    "scales",
+    "phase",
+    "pose",
+]
 
+_ROBOT_CAUSES: dict[str, Cause] = {
+    "joints.model": "joint order",
+    "robot.history_layout": "history layout",
+    "robot.keyframe": "pose",
+    "terms.joint_pos.absolute": "pose",
+    "terms.phase.period": "phase",
+    "terms.phase.cosine_first": "phase",
+    "terms.phase.standing": "phase",
+}
 _DECODINGS = {"clip": "clip {} to its bounds", "rescale": "rescale {} from ±1", "tanh": "squash {} with tanh"}
 _SCALES = {1.0: "leave {} unscaled", 1 / 255: "divide {} by 255", 255.0: "multiply {} by 255"}
 
@@ -35,13 +57,15 @@ class Hypothesis:
     def followed_by(self, other: "Hypothesis") -> "Hypothesis":
         """The settings of both."""
         name = f"{self.name}, and {other.name.removeprefix('assume ')}"
-        return _setting(self.cause, name, *self.settings, *other.settings)
+        return setting_hypothesis(self.cause, name, *self.settings, *other.settings)
 
 
 def hypotheses(agent: Agent) -> Iterator[Hypothesis]:
     """Doubts about what inference took from others or could not see. It refuses those that do not fit."""
     yield from _statistics(agent)
     yield from _activations(agent)
+    if agent.contract.robot.terms is not None:  # its network sees no leaf of the env, and acts on none
+        return
     yield from _decodings(agent)
     for name, fed in agent.contract.inputs.items():
         if fed.role == "observation":
@@ -53,19 +77,22 @@ def hypotheses(agent: Agent) -> Iterator[Hypothesis]:
     yield from _outputs(agent)
 
 
-def _setting(cause: Cause, name: str, *settings: str) -> Hypothesis:
+def setting_hypothesis(cause: Cause, name: str, *settings: str) -> Hypothesis:
+    """A change that settings of the contract make."""
     return Hypothesis(cause, name, "add" + "".join(f" --set {shlex.quote(s)}" for s in settings), settings)
 
 
 def offered(offer: Offer) -> Hypothesis:
     fields = {setting.partition("=")[0].rpartition(".")[2] for setting in offer.settings}
     if offer.part.startswith("network"):
-        return _setting("network", f"assume that {offer.words}", *offer.settings)
+        return setting_hypothesis("network", f"assume that {offer.words}", *offer.settings)
+    if cause := _ROBOT_CAUSES.get(offer.settings[0].partition("=")[0]):
+        return setting_hypothesis(cause, f"assume that {offer.words}", *offer.settings)
     if offer.part.startswith("action"):
-        cause: Cause = "output" if fields <= {"output", "further_outputs"} else "decoding"
+        cause = "output" if fields <= {"output", "further_outputs"} else "decoding"
     else:
         cause = "pixels" if fields <= {"scale", "transpose"} else "input"
-    return _setting(cause, f"assume for {offer.part} that {offer.words}", *offer.settings)
+    return setting_hypothesis(cause, f"assume for {offer.part} that {offer.words}", *offer.settings)
 
 
 def _statistics(agent: Agent) -> Iterator[Hypothesis]:
@@ -79,7 +106,7 @@ def _statistics(agent: Agent) -> Iterator[Hypothesis]:
 def _activations(agent: Agent) -> Iterator[Hypothesis]:
     if isinstance(agent.contract.network.activation, str):
         for name in COMMON_ACTIVATIONS:
-            yield _setting("network", f"use the activation {name}", f"network.activation={name}")
+            yield setting_hypothesis("network", f"use the activation {name}", f"network.activation={name}")
 
 
 def _action_leaves(agent: Agent) -> Iterator[tuple[str, str, str]]:
@@ -98,7 +125,7 @@ def _decodings(agent: Agent) -> Iterator[Hypothesis]:
             alike.add("clip" if "rescale" in alike else "rescale")
         for decode, name in _DECODINGS.items():
             if decode not in alike:
-                yield _setting("decoding", name.format(label), f"{prefix}.decode={decode}")
+                yield setting_hypothesis("decoding", name.format(label), f"{prefix}.decode={decode}")
 
 
 def _outputs(agent: Agent) -> Iterator[Hypothesis]:
@@ -107,7 +134,7 @@ def _outputs(agent: Agent) -> Iterator[Hypothesis]:
         for output in agent.policy.outputs:
             if output.name not in {*memories, agent.contract.action[key].output}:
                 name = f"read {label} from output {output.name!r}"
-                yield _setting("output", name, f"{prefix}.output={output.name}")
+                yield setting_hypothesis("output", name, f"{prefix}.output={output.name}")
 
 
 def _pixels(agent: Agent, name: str, fed: Input) -> Iterator[Hypothesis]:
@@ -118,14 +145,14 @@ def _pixels(agent: Agent, name: str, fed: Input) -> Iterator[Hypothesis]:
         return
     for scale, text in _SCALES.items():
         if not math.isclose(scale, fed.scale or 1, rel_tol=1e-6) and scale * image.high.max() <= 255:
-            yield _setting("pixels", text.format(label), f"{prefix}.scale={scale!r}")
+            yield setting_hypothesis("pixels", text.format(label), f"{prefix}.scale={scale!r}")
     if len(shape) != 3:
         return
     if 3 in (shape[0], shape[-1]):
         flip = f"{prefix}.flip_channels={str(not fed.flip_channels).lower()}"
-        yield _setting("pixels", f"swap red and blue in {label}", flip)
+        yield setting_hypothesis("pixels", f"swap red and blue in {label}", flip)
     current = fed.transpose or (0, 1, 2)
     for axes in itertools.permutations(range(3)):  # a square image fits with its sides swapped
         if axes != current and [shape[axis] for axis in axes] == [shape[axis] for axis in current]:
             text = f"order the axes of {label} as {axes}"
-            yield _setting("pixels", text, f"{prefix}.transpose={list(axes)}")
+            yield setting_hypothesis("pixels", text, f"{prefix}.transpose={list(axes)}")

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from policyrunner.agents.contract import Reason
+from policyrunner.agents.contract.draft import BY_USER
 from policyrunner.agents.contract.settings import read_overrides
-from policyrunner.agents.inference.declared import BY_USER
 from policyrunner.policies.backends.registry import GENERAL
 from policyrunner.tensors.errors import PolicyRunnerError
 

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from msgspec import structs
+
 from policyrunner.agents.contract.settings import read_overrides
 from policyrunner.agents.normalization.files import read_normalization
 from policyrunner.envs.training.declared import Declared, declared_by
+from policyrunner.envs.training.robots import is_robot
 from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.entries import DECLARED, EnvVariants, PlannedEntry, declaring
 from policyrunner.evaluation.sweeps.patterns import Match
@@ -147,6 +150,11 @@ class _Crossing:
                     self._make(Env(label), f"{place}.envs")
 
     def _make(self, env: Env, place: str) -> None:
+        if is_robot(env.id):  # its files start at the plan's folder, as the models' do
+            named = [text for text in (env.id, env.kwargs.get("settings")) if isinstance(text, str)]
+            mjcf, *settings = (str(patterns.locate(patterns.portable(text), self.folder)) for text in named)
+            kwargs = env.kwargs | ({"settings": settings[0]} if settings else {})
+            env = structs.replace(env, id=mjcf, name=env.label, kwargs=kwargs)
         self.envs[env.label], before = EnvVariants(env), len(self.problems)
         with self.at(place):
             self.envs[env.label].for_model(None)

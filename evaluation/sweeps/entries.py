@@ -29,6 +29,7 @@ from policyrunner.envs.options import RunOptions
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.training import source_for
 from policyrunner.envs.training.declared import declared_by
+from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.envs.wrapper_check import is_wrapper_note
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.sweeps.plan import Env
@@ -56,9 +57,8 @@ class PlannedEnv:
     digest: str
 
     @classmethod
-    def of(cls, env: Env, policy: Policy | None = None) -> Self:
-        """Make the env, as any checkpoint asks. The digest covers its code and the files that it names."""
-        source = source_for(policy, None if env.id == DECLARED else env.id, env.options)
+    def of(cls, env: Env, source: EnvSource) -> Self:
+        """A plan's env, as a checkpoint has it. The digest covers its code and the files that it names."""
         wrappers = [calls.parse_wrapper(text) for text in env.wrappers]
         sample = source.make()
         try:
@@ -73,6 +73,14 @@ class PlannedEnv:
         packages = {name: release for name, release in versions(code).items() if name != "python"}
         stepping = env.max_steps, env.reuse_envs, sorted(env.info_keys)
         made = source.describe() | ({"wrappers": source.training.wrappers} if source.training else {})
+        if robot := source.robot_facts:  # its files count by what they hold, wherever they lie
+            held = [
+                file.data.settings() if isinstance(file.data, Contract) else file.data for file in robot.files
+            ]
+            made |= {
+                "name": [replace(robot.body, name=""), robot.servos, held],
+                "kwargs": {**env.kwargs, "settings": None},
+            }
         return cls(env, source, code, digest(made, registered, stepping, packages, code, files))
 
     def check_code(self) -> None:
@@ -93,11 +101,20 @@ class EnvVariants:
     stated: Env
     _made: dict[str, PlannedEnv] = field(default_factory=dict)
 
-    def for_model(self, model: Source | None) -> PlannedEnv:
-        """The env inside a model's own wrappers."""
+    @cached_property
+    def _env(self) -> Any:
+        return None if self.stated.id == DECLARED else read_once(self.stated.id)
+
+    def for_model(self, model: Source | None, contract: Contract | None = None) -> PlannedEnv:
+        """The env inside a model's own wrappers, or a robot with that model's gains."""
+        if is_robot(self._env):
+            options = replace(self.stated.options, contract=contract)
+            return PlannedEnv.of(
+                self.stated, source_for(model and Policy(model, LoadOptions()), self._env, options)
+            )
         policy = declaring(model) if model else None
         if (key := repr(declared_by(policy))) not in self._made:
-            self._made[key] = PlannedEnv.of(self.stated, policy)
+            self._made[key] = PlannedEnv.of(self.stated, source_for(policy, self._env, self.stated.options))
         return self._made[key]
 
 
@@ -174,7 +191,7 @@ class PlannedEntry:
         model = read_source(self.model, Limits.from_environment(), contract.network)
         model, statistics = replace(model, name=self.entry.model), read_normalization(self.options.normalize)
         options = replace(self.options, normalize=statistics, contract=contract)
-        return LazyJob(model, self.env.for_model(model), options)
+        return LazyJob(model, self.env.for_model(model, contract), options)
 
 
 @dataclass(frozen=True, eq=False)

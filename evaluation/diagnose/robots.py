@@ -1,0 +1,162 @@
+"""The usual slips in driving a robot: its joints' order, its history, its scales and its gait's phase."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from policyrunner.agents.contract import Contract
+from policyrunner.agents.contract.robot import SERVO_LISTS
+from policyrunner.agents.robots.description import Body
+from policyrunner.agents.robots.terms import frames, terms_of
+from policyrunner.evaluation.diagnose.hypotheses import Cause, Hypothesis, setting_hypothesis
+
+_SCALES: dict[str, Mapping[str, Any]] = {
+    "no scales": {},
+    "legged_gym's scales": {
+        "base_lin_vel": 2,
+        "base_ang_vel": 0.25,
+        "command": (2, 2, 0.25),
+        "joint_vel": 0.05,
+    },
+    "the scales of Unitree's Isaac Lab tasks": {"base_ang_vel": 0.2, "joint_vel": 0.05},
+}
+_SCALED = (
+    "base_lin_vel",
+    "base_ang_vel",
+    "projected_gravity",
+    "command",
+    "joint_pos",
+    "joint_vel",
+    "last_action",
+)
+_ACTION_SCALES = (0.25, 0.5, 1.0)
+_PERIODS = (0.6, 2 / 3, 0.8, 1.0)
+_OPPOSITES = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
+_OPPOSITES |= {
+    f"{end}{left}": f"{end}{right}"
+    for ends, (left, right) in (("FRHB", "LR"), ("frhb", "lr"))
+    for end in ends
+}
+_OPPOSITES |= {"LF": "RF", "LH": "RH"}
+_OPPOSITES |= {right: left for left, right in _OPPOSITES.items()}
+
+
+def robot_hypotheses(contract: Contract, body: Body) -> Iterator[Hypothesis]:
+    """Changes to a settled contract that has terms."""
+    yield from _joint_orders(contract, body)
+    yield from _histories(contract)
+    yield from _scales(contract)
+    yield from _phases(contract)
+
+
+def _change(cause: Cause, name: str, settings: Mapping[str, Any]) -> Hypothesis:
+    def text(value: Any) -> str:
+        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+    return setting_hypothesis(cause, name, *(f"{key}={text(value)}" for key, value in settings.items()))
+
+
+def _mirrored(name: str) -> str:
+    return re.sub("[A-Za-z]+", lambda word: _OPPOSITES.get(word[0], word[0]), name)
+
+
+def _orders(body: Body, now: tuple[str, ...]) -> dict[tuple[str, ...], str]:
+    """The orders in which simulators and robots' own software count joints."""
+
+    def depth(name: str) -> int:
+        return body.depths.get(name, 0)
+
+    limbs: list[list[str]] = []
+    for before, name in zip((None, *body.tree), body.tree, strict=False):
+        if before is None or depth(name) <= depth(before):
+            limbs.append([])
+        limbs[-1].append(name)
+    named = {
+        "the MJCF's": body.joints,
+        "that of the MJCF's bodies": body.tree,
+        "breadth first, as in Isaac Lab": sorted(body.tree, key=depth),
+        "breadth first, and by name": sorted(sorted(body.tree), key=depth),
+        "limbs by name, as in Isaac Gym": list(itertools.chain(*sorted(limbs))),
+        "alphabetical": sorted(body.tree),
+        "left and right swapped": list(map(_mirrored, now)),
+    }
+    orders: dict[tuple[str, ...], str] = {}
+    for words, joints in named.items():
+        order = tuple(name for name in joints if name in now)
+        if order != now and len(order) == len(now):
+            orders.setdefault(order, words)
+    return orders
+
+
+def _joint_orders(contract: Contract, body: Body) -> Iterator[Hypothesis]:
+    """Where the network seems to have the MJCF's order, the lists could have been written in either."""
+    now, robot = contract.joints.model or (), contract.robot
+    lists = {name: value for name in SERVO_LISTS if isinstance(value := getattr(robot, name), tuple)}
+    lists = {name: value for name, value in lists.items() if len(set(value)) > 1}
+    fixed = [name for name in lists if name in (robot.mjcf_order or ())]
+    for order, words in _orders(body, now).items():
+        name, chosen = f"change the joint order to {words}", {"joints.model": order}
+        yield _change("joint order", name, chosen)
+        if now == body.joints and len(fixed) < len(lists):
+            kept = {"robot.mjcf_order": list(lists)}
+            yield _change("joint order", f"{name}, leaving gains and pose", chosen | kept)
+        if now == body.joints and "default_pose" in fixed and robot.keyframe is None:
+            moved = {f"robot.{each}": lists[each] for each in fixed}
+            yield _change("joint order", f"{name}, moving gains and pose", chosen | moved)
+
+
+def _histories(contract: Contract) -> Iterator[Hypothesis]:
+    robot = contract.robot
+    lengths = {frames(contract, term) for term in terms_of(contract).values()}
+    if max(lengths) == 1:
+        return
+    now = {"robot.history_layout": robot.history_layout, "robot.newest_first": bool(robot.newest_first)}
+    for layout, newest in itertools.product(("term", "frame")[: 1 + (len(lengths) == 1)], (False, True)):
+        if changed := {
+            key: value for key, value in zip(now, (layout, newest), strict=True) if value != now[key]
+        }:
+            name = (
+                f"change the history layout to {layout} by {layout}, {'newest' if newest else 'oldest'} first"
+            )
+            yield _change("history layout", name, changed)
+
+
+def _differs(value: Any, other: Any) -> bool:
+    """Whether two scales are so far apart that the wrong one would do harm."""
+    return not np.allclose(1 if value is None else value, other, rtol=0.3, atol=0)
+
+
+def _scales(contract: Contract) -> Iterator[Hypothesis]:
+    terms = {
+        name: term
+        for name, term in terms_of(contract).items()
+        if name in _SCALED and (term.size == 3 or name != "command")
+    }
+    tried: list[dict[str, Any]] = []
+    for words, scales in _SCALES.items():
+        wanted = {name: scales.get(name, 1) for name in terms}
+        changed = {name: scale for name, scale in wanted.items() if _differs(terms[name].scale, scale)}
+        if changed and changed not in tried:
+            tried.append(changed)
+            named = ", ".join(f"{name} by {scale}" for name, scale in changed.items())
+            name = f"scale {named}" if len(changed) == 1 else f"use {words}"
+            yield _change("scales", name, {f"terms.{name}.scale": scale for name, scale in changed.items()})
+    for scale in _ACTION_SCALES:
+        if _differs(contract.robot.action_scale, scale):
+            yield _change("scales", f"scale the action by {scale}", {"robot.action_scale": scale})
+
+
+def _phases(contract: Contract) -> Iterator[Hypothesis]:
+    if (term := terms_of(contract).get("phase")) is None or term.period is None:
+        return
+    for period in _PERIODS:
+        if abs(period - term.period) > 0.1 * period:
+            yield _change(
+                "phase", f"give the phase a period of {period:.3g} s", {"terms.phase.period": period}
+            )
+    swapped = {"terms.phase.cosine_first": not term.cosine_first}
+    yield _change("phase", "swap the phase's sines and cosines", swapped)
