@@ -7,7 +7,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # onnxruntime reads this once, when it is imported, and otherwise reports usage over the network.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

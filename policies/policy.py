@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
@@ -202,10 +201,10 @@ class Policy:
             executable.program()
             return executable
 
-    def export_rows(self, model: Model) -> onnx.ModelProto:
-        """A graph for one row as an ordinary ONNX file; every tensor gains a leading batch axis."""
+    def many_rows(self, model: Model) -> ManyRows:
+        """A graph for one row, to be exported; every tensor gains a leading batch axis."""
         with naming(self.name):
-            return ManyRows(model, self._toolchain).export()
+            return ManyRows(model, self._toolchain)
 
     def refuse_faults(self) -> None:
         """Raise ModelError if the model must not run at all, as with NaN weights."""

@@ -60,6 +60,11 @@ class ManyRows:
         except UnsupportedError:
             self._freed = None
 
+    @property
+    def model(self) -> Model:
+        """The graph that backends are given. It has no batch axis where rows run one at a time."""
+        return self._freed or self._row
+
     def executable(self) -> Executable:
         """On backends, with the same bits for a row at every batch size."""
         if self._freed is None:

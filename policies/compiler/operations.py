@@ -4,6 +4,7 @@ An operation yields a flat run of elements; shapes exist only in `RowTensor`. Wh
 (a transpose, a slice, a broadcast) is done by numpy at compile time, on their positions.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -18,6 +19,7 @@ from policyrunner.policies.graphs import dims
 from policyrunner.tensors import Array
 
 LARGEST_ROW = 2**20  # elements of one tensor; each of them has a position to keep while compiling
+PARTS = 16  # a reduction or a narrow layer gives its i-th term to the partial result i % PARTS
 
 _clock = itertools.count()
 
@@ -28,6 +30,7 @@ class Operation:
     size: int
     operands: tuple["Operation", ...]
     created: int = field(init=False, default_factory=_clock.__next__)  # always after its operands
+    origin: str = field(init=False, default="")  # the operator that it comes from, for readers of the code
 
 
 @dataclass(eq=False, repr=False)
@@ -50,6 +53,15 @@ class View(Operation):
     """The operand's elements at these positions."""
 
     positions: Array
+
+    @functools.cached_property
+    def inverse(self) -> Array | None:
+        """If it only reorders the operand: where each of the operand's elements goes."""
+        if self.size != self.operands[0].size:
+            return None
+        inverse = np.full(self.size, -1, np.int32)
+        inverse[self.positions] = positions_in(self.size)
+        return inverse if inverse.min() >= 0 else None
 
 
 @dataclass(eq=False, repr=False)
@@ -75,12 +87,33 @@ class Join(Operation):
     positions: list[Array]
 
 
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Where a convolution finds the vectors that it multiplies."""
+
+    starts: Array  # of each one, for the first group
+    terms: tuple[tuple[int, int], ...]  # the count and the stride of each axis of a vector, outermost first
+    groups: int  # each has an equal share of the weights' columns
+    group_stride: int
+
+
 @dataclass(eq=False, repr=False)
 class Dense(Operation):
     """The operand, as vectors of the weights' height, times the weights, plus the bias."""
 
     weights: Array
     bias: Array | None = None
+    window: Window | None = None
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether each sum is taken in `PARTS` parts, since the outputs are too few to fill a vector."""
+        return not self.window and self.weights.shape[1] < PARTS and self.weights.shape[0] >= 2 * PARTS
+
+    @property
+    def biases(self) -> Array:
+        """Never -0. So adding them makes a sum of zero +0, whether or not zero terms were skipped."""
+        return np.zeros(self.weights.shape[1], self.dtype) + (0 if self.bias is None else self.bias)
 
     @property
     def multiplications(self) -> int:
@@ -159,7 +192,10 @@ class RowTensor:
 
     def packed(self) -> "RowTensor":
         """The same elements, side by side in memory."""
-        return apply(lambda x: x, self) if isinstance(self.operation, View) else self
+        return self.copied() if isinstance(self.operation, View) else self
+
+    def copied(self) -> "RowTensor":
+        return RowTensor(Map(self.dtype, self.size, (self.operation,), lambda x: x), self.shape)
 
 
 def row_shape(value: ir.Value) -> tuple[int, ...]:
@@ -178,6 +214,10 @@ def source_of(operation: Operation) -> tuple[Operation, Array]:
     return operation, positions_in(operation.size)
 
 
+def _reordering(operation: Operation) -> Array | None:
+    return operation.inverse if isinstance(operation, View) else None
+
+
 def literal(array: Array) -> RowTensor:
     return RowTensor(RowConstant(array.dtype, array.size, (), array), array.shape)
 
@@ -185,11 +225,19 @@ def literal(array: Array) -> RowTensor:
 def apply(
     function: Callable[..., Value], *tensors: RowTensor, dtype: DType | None = None, sparse: bool = False
 ) -> RowTensor:
-    """A function of broadcast tensors. Its result has the last one's type, unless `dtype` says otherwise."""
+    """A function of broadcast tensors. Its result has the last one's type, unless `dtype` says otherwise.
+
+    What is only reordered is worked on as it lies. So an image keeps its layout from layer to layer.
+    """
     shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    operands = tuple(tensor.broadcast(shape).operation for tensor in tensors)
-    dtype = tensors[-1].dtype if dtype is None else dtype
-    return RowTensor(Map(dtype, math.prod(shape), operands, function, sparse), shape)
+    operands = [tensor.broadcast(shape).operation for tensor in tensors]
+    dtype, size = tensors[-1].dtype if dtype is None else dtype, math.prod(shape)
+    reordered = [view for view in operands if isinstance(view, View) and view.inverse is not None]
+    if not reordered or not all(isinstance(operand, View | RowConstant) for operand in operands):
+        return RowTensor(Map(dtype, size, tuple(operands), function, sparse), shape)
+    lying = (RowTensor(operand, (size,)).take(np.asarray(reordered[0].inverse), 0) for operand in operands)
+    result = Map(dtype, size, tuple(tensor.operation for tensor in lying), function, sparse)
+    return RowTensor(View(dtype, size, (result,), reordered[0].positions), shape)
 
 
 def reduce(
@@ -201,7 +249,9 @@ def reduce(
     if math.prod(shape) == x.size:
         return x
     runs = x.transpose([axis for axis in range(len(shape)) if axis not in reduced] + reduced)
-    return RowTensor(Reduce(x.dtype, math.prod(shape), (runs.operation,), combine, neutral), shape)
+    whole = math.prod(shape) == 1 and _reordering(runs.operation) is not None
+    operands = runs.operation.operands if whole else (runs.operation,)
+    return RowTensor(Reduce(x.dtype, math.prod(shape), operands, combine, neutral), shape)
 
 
 def concatenate(tensors: Sequence[RowTensor], axis: int) -> RowTensor:
@@ -216,8 +266,32 @@ def concatenate(tensors: Sequence[RowTensor], axis: int) -> RowTensor:
     return RowTensor(Join(first.dtype, math.prod(shape), operands, positions), tuple(shape))
 
 
+def padded(x: RowTensor, widths: Sequence[Sequence[int]], fill: RowTensor) -> RowTensor:
+    """With so many of one number before and after each axis, and in the layout that it had."""
+    if not np.any(widths):
+        return x
+    order = np.argsort([-abs(stride) for stride in strides_of(x) or (0,) * len(x.shape)], kind="stable")
+    x = x.transpose(order.tolist())
+    inside = np.pad(np.ones(x.shape, bool), np.asarray(widths)[order])
+    positions = [np.flatnonzero(inside), np.flatnonzero(~inside)]
+    operands = x.operation, fill.reshape().broadcast(positions[1].shape).operation
+    joined = RowTensor(Join(x.dtype, inside.size, operands, positions), inside.shape)
+    return joined.transpose(np.argsort(order).tolist())
+
+
+def strides_of(x: RowTensor) -> list[int] | None:
+    """How far apart neighbours lie along each axis, if that is the same everywhere."""
+    positions = source_of(x.operation)[1].reshape(x.shape)
+    steps = [np.diff(positions, axis=axis) for axis in range(positions.ndim)]
+    if any(step.size and step.min() != step.max() for step in steps):
+        return None
+    return [int(step.flat[0]) if step.size else 0 for step in steps]
+
+
 def dense(x: RowTensor, weights: Array, bias: Array | None = None) -> RowTensor:
-    """`x @ weights + bias` along the last axis."""
+    """`x @ weights + bias` along the last axis. A single vector is taken in the order in which it lies."""
     shape = (*x.shape[:-1], weights.shape[1])
-    x = x.packed() if x.array is None else apply(lambda value: value, x)  # each row needs its own
+    if x.size == len(weights) and (order := _reordering(x.operation)) is not None:
+        x, weights = x.reshape(-1).take(order, 0), weights[order]
+    x = x.packed() if x.array is None else x.copied()  # each row needs its own
     return RowTensor(Dense(x.dtype, math.prod(shape), (x.operation,), weights, bias), shape)

@@ -1,13 +1,11 @@
-"""Fusing a row program into steps, and finding room for what passes between them."""
+"""Fusing a row program into steps."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from policyrunner.policies.compiler.instructions import Code, Target, Value
+from policyrunner.policies.compiler.instructions import Code, Value
 from policyrunner.policies.compiler.operations import Dense, Join, Map, Operation, Reduce, RowConstant, View
-from policyrunner.tensors.allocator import ALIGNMENT
 
 LONGEST_FORMULA = 48  # in operations: LLVM's time grows faster than the length of a loop body
 LONGEST_EPILOGUE = 8  # in instructions: a tile repeats it for each accumulator, with few registers to spare
@@ -40,6 +38,13 @@ class Formula:
             values[step] = step.function(*map(value, step.operands))
         return value(self.result)
 
+    @property
+    def instructions(self) -> int:
+        """How many it takes, where a call to the C library counts as many."""
+        trial = Code()
+        self.evaluate(trial, 1, {leaf: trial.number("x", leaf.dtype) for leaf in self.leaves})
+        return sum(100 if instruction.op == "fmod" else 1 for instruction in trial.body)
+
 
 @dataclass(eq=False)
 class FusedStep:
@@ -51,14 +56,13 @@ class FusedStep:
     operation: Operation
     result: Operation
     formulas: list[Formula]
+    single: bool = False  # whether it takes one row at a time
 
     @property
     def reads(self) -> list[Operation]:
         """The results in memory that it needs."""
-        if isinstance(self.operation, Map | Reduce | Join):
-            needed = [leaf for formula in self.formulas for leaf in formula.leaves]
-        else:
-            needed = list(self.operation.operands)
+        needed = [leaf for formula in self.formulas for leaf in formula.leaves if leaf is not self.operation]
+        needed += () if isinstance(self.operation, Map | Reduce | Join) else self.operation.operands
         return [leaf.operands[0] if isinstance(leaf, View) else leaf for leaf in needed]
 
 
@@ -71,8 +75,11 @@ def uniform(operation: Operation) -> float | None:
     return number
 
 
-def schedule(outputs: Sequence[Operation], target: Target) -> list[FusedStep]:
-    """The steps that the outputs need, in order. A Map joins the formula of its users if they share one."""
+def schedule(outputs: Sequence[Operation]) -> list[FusedStep]:
+    """The steps that the outputs need, in order. A Map joins the formula of its users if they share one.
+
+    Convolutions and all that leads to them come first, and take single rows: one image fills the cache.
+    """
     steps: list[FusedStep] = []
     # For each operation, the formulas that use it; None stands for a user that needs it in memory.
     users: dict[Operation, set[Formula | None]] = defaultdict(set, {output: {None} for output in outputs})
@@ -89,13 +96,19 @@ def schedule(outputs: Sequence[Operation], target: Target) -> list[FusedStep]:
         elif isinstance(operation, Reduce | Join):
             formulas = own = [Formula(operand) for operand in operation.operands]
             steps.append(FusedStep(operation, operation, own))
-        elif user in map_steps and user is not None and _is_epilogue(user, operation, target):
-            map_steps[user].operation = operation
+        elif user is not None and user in map_steps and _is_epilogue(user, operation):
+            map_steps.pop(user).operation = operation
         elif not isinstance(operation, View | RowConstant):
             steps.append(FusedStep(operation, operation, []))
         for operand, formula in zip(operation.operands, formulas, strict=True):
             users[operand].add(formula)
-    return steps[::-1]
+    ahead: set[Operation] = set()
+    for step in steps:
+        step.single = step.result in ahead or (
+            isinstance(step.operation, Dense) and bool(step.operation.window)
+        )
+        ahead.update(step.reads if step.single else ())
+    return [step for single in (True, False) for step in reversed(steps) if step.single == single]
 
 
 def reachable(outputs: Sequence[Operation]) -> set[Operation]:
@@ -108,36 +121,12 @@ def reachable(outputs: Sequence[Operation]) -> set[Operation]:
     return found
 
 
-def _is_epilogue(formula: Formula, layer: Operation, target: Target) -> bool:
-    """Whether a formula is short and depends on a dense layer alone."""
-    if not isinstance(layer, Dense) or formula.leaves != [layer]:
-        return False
-    trial, length = Code(target), target.vector_bytes // layer.dtype.itemsize
-    formula.evaluate(trial, length, {layer: trial.constant(0, layer.dtype, length)})
-    return len(trial.lines) - 1 <= LONGEST_EPILOGUE
+def multiplications(outputs: Sequence[Operation]) -> int:
+    """Those of the layers, for one row."""
+    return sum(layer.multiplications for layer in reachable(outputs) if isinstance(layer, Dense))
 
 
-def allocate(steps: Sequence[FusedStep], placed: set[Operation]) -> tuple[dict[Operation, int], int]:
-    """An offset in the scratch for each result not `placed` elsewhere, and the bytes that a row needs.
-
-    Room is used again after its last reader, to stay in the cache.
-    """
-    last_reader = {source: step for step in steps for source in step.reads}
-    offsets: dict[Operation, int] = {}
-    free: dict[int, list[int]] = defaultdict(list)
-    total = 0
-    for step in steps:
-        if step.result not in placed:
-            room = _room(step.result)
-            if not free[room]:
-                free[room].append(total)
-                total += room
-            offsets[step.result] = free[room].pop()
-        for source in dict.fromkeys(step.reads):
-            if last_reader[source] is step and source in offsets:
-                free[_room(source)].append(offsets[source])
-    return offsets, total
-
-
-def _room(operation: Operation) -> int:
-    return math.ceil(operation.size * operation.dtype.itemsize / ALIGNMENT) * ALIGNMENT
+def _is_epilogue(formula: Formula, layer: Operation) -> bool:
+    """Whether a formula is short, and needs only a layer and other results that lie as the layer's does."""
+    alike = not any(isinstance(leaf, View | RowConstant) for leaf in formula.leaves)
+    return isinstance(layer, Dense) and alike and formula.instructions <= LONGEST_EPILOGUE

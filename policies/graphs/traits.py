@@ -29,17 +29,15 @@ EXACT = 1 << 6
 HIDES_NAN = 1 << 7
 # It mixes its entries through weights, so that what comes out is a new quantity.
 LAYER = 1 << 8
-# Its work is plain products of float matrices.
-DENSE = 1 << 9
 # It runs over time steps, with its states in the inputs from 5 on and the outputs from 1 on.
-RECURRENT = 1 << 10
+RECURRENT = 1 << 9
 # Its function in `ops/` calls BLAS.
-USES_BLAS = 1 << 11
+USES_BLAS = 1 << 10
 # Its function in `ops/` can give a row other last bits in another batch: BLAS and einsum choose their order
 # of addition by the shapes, and `power` its formula by the strides.
-VARIES_WITH_BATCH = 1 << 12
+VARIES_WITH_BATCH = 1 << 11
 # It draws random numbers.
-SAMPLES = 1 << 13
+SAMPLES = 1 << 12
 
 _ROWS = {
     ELEMENTWISE: """
@@ -61,9 +59,8 @@ _ROWS = {
         SpaceToDepth""",
     NO_ARITHMETIC | EXACT: "GatherElements OneHot Pad",
     LAYER | USES_BLAS: "Conv ConvInteger ConvTranspose MatMulInteger QLinearConv QLinearMatMul",
-    LAYER | USES_BLAS | VARIES_WITH_BATCH: "Einsum",
-    LAYER | DENSE | USES_BLAS | VARIES_WITH_BATCH: "Gemm MatMul",
-    LAYER | DENSE | RECURRENT | USES_BLAS | VARIES_WITH_BATCH: "GRU LSTM RNN",
+    LAYER | USES_BLAS | VARIES_WITH_BATCH: "Einsum Gemm MatMul",
+    LAYER | RECURRENT | USES_BLAS | VARIES_WITH_BATCH: "GRU LSTM RNN",
     USES_BLAS: "Det",
     EXACT: "MaxPool ReduceMax ReduceMin",
     EXACT | HIDES_NAN: "ArgMax ArgMin",

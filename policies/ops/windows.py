@@ -205,16 +205,20 @@ def _refuses_average(node: ir.Node) -> str | None:
     return None
 
 
-@op("AveragePool", widens=True, refuses=_refuses_average)
-def average_pool(x: Array, *, count_include_pad: int = 0, **sliding: Unpack[Sliding]) -> Array:
-    """Where rounding up takes a window past the padding, that part of it never counts."""
-    axes = geometry(x.shape[2:], sliding["kernel_shape"], sliding)
-    sums, counts = _pool(np.add, _padded(x, axes, 0), axes), np.ones((), x.dtype)
+def window_sizes(axes: list[WindowAxis], count_include_pad: int) -> Array:
+    """How many pixels each window averages. What rounding up adds past the padding never counts."""
+    sizes = np.ones((), np.int64)
     for axis in axes:
         start, stop = (-axis.before, axis.size + axis.after) if count_include_pad else (0, axis.size)
         positions = axis.positions()
-        counts = counts[..., None] * ((start <= positions) & (positions < stop)).sum(1, x.dtype)
-    return sums / counts
+        sizes = sizes[..., None] * ((start <= positions) & (positions < stop)).sum(1)
+    return sizes
+
+
+@op("AveragePool", widens=True, refuses=_refuses_average)
+def average_pool(x: Array, *, count_include_pad: int = 0, **sliding: Unpack[Sliding]) -> Array:
+    axes = geometry(x.shape[2:], sliding["kernel_shape"], sliding)
+    return _pool(np.add, _padded(x, axes, 0), axes) / window_sizes(axes, count_include_pad).astype(x.dtype)
 
 
 @op("LpPool", widens=True)

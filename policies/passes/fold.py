@@ -22,12 +22,13 @@ from policyrunner.policies.graphs import (
 )
 from policyrunner.policies.graphs.builder import Builder, detach, prune
 from policyrunner.policies.graphs.shapes import check_bytes, infer_node
-from policyrunner.policies.graphs.traits import KEEPS_ORDER, SAMPLES, has
+from policyrunner.policies.graphs.traits import EXACT, KEEPS_ORDER, NO_ARITHMETIC, SAMPLES, has
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.ops.kernels import INPUT_FAULTS
 from policyrunner.tensors import Array
 
 _NO_LARGER_THAN_INPUT = ("NonZero", "Compress", "Unique")  # safe to run before their size is known
+_SIZED_BY_FLOATS = ("Resize", "Upsample")
 _NEUTRAL_OPERAND = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
@@ -92,13 +93,24 @@ def _evaluate(node: ir.Node, limits: Limits) -> list[Array] | None:
     if node.op_type not in _NO_LARGER_THAN_INPUT and any(static_shape(value) is None for value in wanted):
         return None
     try:
-        return ops.compute(node, *map(constant, node.inputs), limits=limits)
+        return _computed(node, limits)
     except UnsupportedError:
         return None
     except (LimitError, MemoryError):
         raise
     except INPUT_FAULTS as error:
         raise ModelError(f"{describe(node)} fails on its constant inputs: {error}") from None
+
+
+def _computed(node: ir.Node, limits: Limits) -> list[Array]:
+    """What rounds is worked out in float64: in float32, numpy's last bits depend on the CPU."""
+    inputs = [constant(value) for value in node.inputs]
+    ends = {value.dtype for value in (*node.inputs[:1], *node.outputs) if value is not None}
+    if has(node, EXACT | NO_ARITHMETIC) or ends != {ir.DataType.FLOAT} or node.op_type in _SIZED_BY_FLOATS:
+        return ops.compute(node, *inputs, limits=limits)
+    wide = (x.astype(np.float64) if x is not None and x.dtype == np.float32 else x for x in inputs)
+    with np.errstate(all="ignore"):
+        return [array.astype(np.float32) for array in ops.compute(node, *wide, limits=limits)]
 
 
 def _unchanged_input(node: ir.Node) -> ir.Value | None:

@@ -11,7 +11,8 @@ from policyrunner.policies.passes.noise import refuse_training
 from policyrunner.policies.passes.tidy import tidy
 
 OPSET = 18
-IR_VERSION = 10  # new enough for every ordinary type, and old enough for every onnxruntime that we allow
+# The IR versions that brought element types, by the first number of each: 8-bit floats, 4-bit integers, ...
+_IR_OF_TYPES = {17: 9, 21: 10, 23: 11, 24: 12, 25: 13}
 _SHELTER = "policyrunner.stand_in"  # the converter refuses unknown operators in the standard's domain
 
 
@@ -59,15 +60,23 @@ def lift(model: ir.Model) -> ir.Model:
 
 
 def portable(model: ir.Model) -> onnx.ModelProto:
-    """The model under the oldest opset that means the same, since onnx runs ahead of the runtimes."""
+    """The model under the oldest opset and IR version that hold it, since onnx runs ahead of the runtimes."""
     proto = ir.serde.serialize_model(model)
-    proto.ir_version = IR_VERSION
     used = {"", *(node.domain for node in model.graph.all_nodes())}
     schemas = (schema_of(node) for node in model.graph.all_nodes() if not node.domain)
     needed = max([OPSET, *(schema.since_version for schema in schemas if schema)])
     opsets = {**model.opset_imports, "": min(model.opset_imports.get("", OPSET), needed)}
     del proto.opset_import[:]
     proto.opset_import.extend(onnx.helper.make_opsetid(*item) for item in opsets.items() if item[0] in used)
+    values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
+    values += [value for node in model.graph.all_nodes() for value in node.outputs]
+    newest = max(int(value.dtype or 0) for value in values)
+    proto.ir_version = max(
+        [
+            onnx.helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True),
+            *(version for first, version in _IR_OF_TYPES.items() if newest >= first),
+        ]
+    )
     return proto
 
 

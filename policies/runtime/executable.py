@@ -14,7 +14,7 @@ from policyrunner.policies.binding import Binding
 from policyrunner.policies.errors import REPORT_IT, Diagnostic, Level, LimitError, RunError, UnsupportedError
 from policyrunner.policies.graphs import constant_output, describe, operator_name, reads, schema_of, spec_of
 from policyrunner.policies.graphs.model import Model
-from policyrunner.policies.graphs.traits import DENSE, has
+from policyrunner.policies.graphs.traits import LAYER, has
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.ops.kernels import tracer
 from policyrunner.policies.runtime.parts import Pipeline, debug_name, extract, partition
@@ -23,7 +23,7 @@ from policyrunner.tensors import Array
 from policyrunner.tensors.errors import warn
 
 # Each cut costs a call and the fusions across it. Under `auto`, `native` therefore gets a part of a graph
-# only if the part has a dense layer, and only in a graph that stays in few pieces.
+# only if the part has a layer, and only in a graph that stays in few pieces.
 _MOST_PARTS = 4
 
 
@@ -158,9 +158,9 @@ class Executable:
             return parts
         owners = {node: backend for backend, nodes in parts for node in nodes}
         general = next(backend for backend, _ in parts if backend.name in GENERAL)
-        for keep_dense in (True, False):
+        for keep_layers in (True, False):
             for backend, nodes in parts:
-                pays = keep_dense and any(has(node, DENSE) for node in nodes)
+                pays = keep_layers and any(has(node, LAYER) for node in nodes)
                 if (
                     backend.name == "native"
                     and not pays

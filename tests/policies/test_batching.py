@@ -277,7 +277,7 @@ def test_an_operator_without_a_rule_runs_in_chunks(backend):
 def test_an_exported_graph_without_a_rule_scans_its_rows():
     x = normal(8, 1, 3)
     policy = pr.load(model(BRANCH, zero=np.float32(0)))
-    exported = policy.export_rows(policy.one_row())
+    exported = policy.many_rows(policy.one_row()).export()
     wanted = np.where(x.sum(2, keepdims=True) > 0, -x, x * x)
     assert_allclose(judge(exported, {"x": x})["y"], wanted, strict=True)
 
@@ -358,7 +358,7 @@ def test_a_wrong_rule_is_caught_by_the_check_against_single_rows(backend, monkey
         policy = pr.load(proto, backend)
     np.testing.assert_array_equal(policy.run({"x": x[:, 0]})["y"], np.ones((4, 3)))
     with pytest.warns(pr.PolicyRunnerWarning, match=told):
-        exported = policy.export_rows(policy.one_row())
+        exported = policy.many_rows(policy.one_row()).export()
     np.testing.assert_array_equal(judge(exported, {"x": x})["y"], np.ones((4, 1, 3)))
 
 

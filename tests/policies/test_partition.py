@@ -89,9 +89,9 @@ def test_a_failed_compilation_is_an_error_and_under_auto_a_warning():
 
 def test_auto_falls_back_on_numpy_for_what_onnxruntime_refuses():
     w, x = normal(1, 1, 2).astype(float), normal(2, 1, 3).astype(float)
-    proto = model("(double[N, 1, 3] x) => (y) { y = Conv(x, w) }", w=w)
+    proto = model("(double[N, 1, 3] x) => (y) { y = ConvTranspose<pads=[1, 1]>(x, w) }", w=w)
     with pytest.raises(pr.PolicyRunnerError, match="Conv"):
         pr.load(proto, "onnxruntime")
     policy = pr.load(proto)
     assert policy.backend == "numpy"
-    np.testing.assert_allclose(policy.run({"x": x})["y"], x[..., :2] * w[0, 0, 0] + x[..., 1:] * w[0, 0, 1])
+    np.testing.assert_allclose(policy.run({"x": x})["y"], x[..., :2] * w[0, 0, 1] + x[..., 1:] * w[0, 0, 0])

@@ -104,9 +104,8 @@ def test_the_sampling_and_the_recurrent_operators_are_those_of_the_standard():
     [
         (traits.RESHAPES | traits.CASTS, traits.KEEPS_ORDER),
         (traits.KEEPS_ORDER | traits.REARRANGES, traits.NO_ARITHMETIC),
-        (traits.RECURRENT, traits.DENSE),
-        (traits.DENSE, traits.VARIES_WITH_BATCH),
-        (traits.DENSE, traits.LAYER),
+        (traits.RECURRENT, traits.VARIES_WITH_BATCH),
+        (traits.RECURRENT, traits.LAYER),
         (traits.LAYER, traits.USES_BLAS),
     ],
 )

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from policyrunner.policies.compat import llvm_source, start_llvm
-from policyrunner.policies.compiler.instructions import Target
+from policyrunner.policies.compiler.render.llvm import Target
 from policyrunner.policies.errors import UnsupportedError
 from policyrunner.policies.support.extras import require
 

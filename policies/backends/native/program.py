@@ -13,8 +13,8 @@ import numpy as np
 
 from policyrunner.policies.backends import Part, Program, Scratch
 from policyrunner.policies.backends.native import jit
-from policyrunner.policies.compiler.codegen.module import ENTRY, Module
-from policyrunner.policies.compiler.instructions import Target
+from policyrunner.policies.backends.native.entry import ENTRY, Module
+from policyrunner.policies.compiler.render.llvm import Target
 from policyrunner.policies.errors import RunError
 from policyrunner.tensors import Array, TensorSpec
 from policyrunner.tensors.errors import ShapeError
@@ -68,7 +68,7 @@ class NativeProgram(Program):
                 arrays[index] = np.zeros(self._specs[index].at(1), self._specs[index].dtype)
         module = self.module
         capacity = min(rows, module.block_rows)
-        room = capacity * module.scratch_per_row
+        room = module.scratch_for_single + capacity * module.scratch_per_row
         threads = min(self.threads, rows * module.work_per_row // WORK_PER_THREAD)
         if threads <= 1:
             return self._builtin((0, rows, batch, capacity, 0), scratch(room), arrays)

@@ -1,194 +1,198 @@
-"""Dense layers: packed weights, tiles of accumulators in registers, and the epilogue before the store.
+"""Dense and convolutional layers: packed weights, tiles of sums in registers, and the epilogue.
 
-Whichever tile a row falls in, each of its sums takes the same terms in the same order. That is why results
-do not depend on the batch.
+Whichever tile a sum falls in, it takes the same terms in the same order. That is why results depend neither
+on the batch nor on the machine.
 """
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from policyrunner.policies.compiler.codegen.memory import Packing
-from policyrunner.policies.compiler.instructions import (
-    BOOL,
-    INT64,
-    Code,
-    Index,
-    Pointer,
-    Value,
-    length_for,
-    select,
-)
-from policyrunner.policies.compiler.operations import Dense, Map
-from policyrunner.policies.compiler.schedule import Formula
+from policyrunner.policies.compiler.codegen.memory import PLAIN, Fact, Kernel
+from policyrunner.policies.compiler.codegen.sweeps import fold
+from policyrunner.policies.compiler.instructions import Index, Pointer, Value, select
+from policyrunner.policies.compiler.operations import PARTS, Dense, Map
 from policyrunner.tensors import Array
 
 TILE_HEIGHTS = (6, 4, 2, 1)  # in rows; each takes what those before it leave over
 UNROLLED_FMAS = 48  # in one round of the innermost loop, at most
 SUMS_IN_FLIGHT = 8  # two FMA units, each with a latency of four cycles
-PARAMETERS = "ptr noalias %x, ptr noalias %weights, ptr noalias %y, i64 %rows, i1 %backwards"
+PLAIN_BYTES = 1024  # of the sums that plain loops keep on the stack
 
 
-def write_dense(code: Code, layer: Dense, epilogue: Formula | None) -> Array | Packing:
-    """Write a function with `PARAMETERS`, and give the packed weights to call it with."""
-    depth, width = layer.weights.shape
-    length = code.target.vector_bytes // layer.dtype.itemsize
-    narrow = width < length and depth >= 2 * length
-    kernel = (_DotProducts if narrow else _Tiles)(code, layer, epilogue)
-    kernel.write(Value(code, "%rows", INT64, 1))
-    return kernel.pack()
+def write_layer(kernel: Kernel, layer: Dense) -> None:
+    (_DotProducts if layer.is_narrow else _Tiles)(kernel, layer).write()
 
 
-class _Kernel:
-    def __init__(self, code: Code, layer: Dense, epilogue: Formula | None) -> None:
-        self.code, self.layer, self.epilogue = code, layer, epilogue
+class _Layer:
+    """A layer's rows are the vectors that it multiplies: those of some agents, or an image's windows."""
+
+    def __init__(self, kernel: Kernel, layer: Dense) -> None:
+        self.kernel, self.code, self.layer = kernel, kernel.code, layer
         self.depth, self.width = map(int, layer.weights.shape)
-        self.vector_length = code.target.vector_bytes // layer.dtype.itemsize
-        self.x, self.weights = Pointer(code, "%x", layer.dtype), Pointer(code, "%weights", layer.dtype)
-        self.y = Pointer(code, "%y", epilogue.result.dtype if epilogue else layer.dtype)
-        self.zero = code.constant(0, layer.dtype, self.vector_length)
-        # Adding a bias that is never -0 makes a sum of zero +0, whether or not zero terms were skipped.
-        self.bias = np.zeros(self.width, layer.dtype) + (0 if layer.bias is None else layer.bias)
+        self.rows = kernel.count * (layer.size // self.width)
+        self.epilogue = kernel.step.formulas[0] if kernel.step.formulas else None
+        self.x = kernel.rows(layer.operands[0]).first
+        others = [leaf for leaf in self.epilogue.leaves if leaf is not layer] if self.epilogue else []
+        self.ends = {end: kernel.rows(end).first for end in (*others, kernel.step.result)}
 
-    def finish(self, total: Value, destination: Pointer, count: int) -> None:
+    def finish(self, total: Value, place: Index, offset: int = 0) -> None:
+        """Apply the epilogue to sums, and store them."""
+        ends = {end: first + place + offset for end, first in self.ends.items()}
+        y = ends.pop(self.kernel.step.result)
         if self.epilogue:
-            total = self.epilogue.evaluate(self.code, total.length, {self.layer: total})
-        destination.store(total, count)
+            leaves = {leaf: address.load(total.length) for leaf, address in ends.items()}
+            total = self.epilogue.evaluate(self.code, total.length, leaves | {self.layer: total})
+        y.store(total)
 
 
-class _Tiles(_Kernel):
-    """Vectors run along the outputs. Weights lie in panels of a tile's width, with the bias as last line."""
+class _Tiles(_Layer):
+    """Vectors run along the outputs. The weights of each group lie in panels of a tile's width."""
 
-    @property
-    def panel(self) -> int:
-        """A panel's width, such that the tallest tile and one line of weights fill the registers."""
-        vectors = (self.code.target.registers - 1) // (TILE_HEIGHTS[0] + 1)
-        return min(vectors, math.ceil(self.width / self.vector_length)) * self.vector_length
+    def __init__(self, kernel: Kernel, layer: Dense) -> None:
+        super().__init__(kernel, layer)
+        machine, window, itemsize = kernel.machine, layer.window, layer.dtype.itemsize
+        self.groups = window.groups if window else 1
+        self.columns = self.width // self.groups
+        if machine == PLAIN:
+            self.length = self.panel = math.ceil(
+                self.columns / math.ceil(self.columns * itemsize / PLAIN_BYTES)
+            )
+        else:  # the tallest tile and one line of weights fill the registers
+            self.length = machine.vector_bytes // itemsize
+            vectors = (machine.registers - 1) // (TILE_HEIGHTS[0] + 1)
+            self.panel = min(vectors, math.ceil(self.columns / self.length)) * self.length
+        self.padded = self.columns + -self.columns % self.panel
+        self.terms = window.terms if window else ((self.depth, 1),)
+        self.start = kernel.sequence(window.starts) if window else lambda row: row * self.depth
+        shape = self.groups, self.padded // self.panel, self.depth, self.panel
+        self.weights = kernel.constant(kernel.memory.add("weights", shape, layer.dtype, self._pack))
+        biases = np.pad(layer.biases.reshape(self.groups, -1), [(0, 0), (0, self.padded - self.columns)])
+        self.bias = kernel.constant(kernel.memory.copy("bias", biases))
+        self.backwards = None if window or machine == PLAIN else kernel.told(Fact.BACKWARDS)
+        # A single row waits for its weights to arrive, and after a Relu half of them are not needed.
+        (source,) = layer.operands
+        sparse = not window and isinstance(source, Map) and source.sparse
+        self.skips_zeros = sparse and bool(np.isfinite(layer.weights).all())  # zero times infinity is no zero
 
-    def pack(self) -> Packing:
-        def fill(panels: Array) -> None:
-            for panel, start in zip(panels, starts, strict=True):
-                bias = self.bias[columns := slice(start, start + self.panel)]
-                panel[:-1, : len(bias)], panel[-1, : len(bias)] = self.layer.weights[:, columns], bias
+    def _pack(self, packed: Array) -> None:
+        for panels, weights in zip(packed, np.split(self.layer.weights, self.groups, 1), strict=True):
+            for panel, start in zip(panels, range(0, self.columns, self.panel), strict=True):
+                panel[:, : self.columns - start] = weights[:, start : start + self.panel]
 
-        starts = range(0, self.width, self.panel)
-        return Packing((len(starts), self.depth + 1, self.panel), self.layer.dtype, fill)
-
-    def write(self, rows: Value) -> None:
-        code, done, backwards = self.code, self.code.index(0), Value(self.code, "%backwards", BOOL, 1)
-        for height in TILE_HEIGHTS:
-            stop = rows - (rows - done) % height
-            span = self._span(height)
-            with code.when(done < stop):
-                for column, columns in code.chunks(self.width, span):
-                    if isinstance(column, Value):
+    def write(self) -> None:
+        code = self.code
+        with code.loop(0, self.groups, name="group") as group:
+            for first, stop, height in self._shares():
+                span = self._span(height)
+                for column, columns in code.chunks(self.columns, span):
+                    if isinstance(column, Value) and self.backwards:
                         # Every other time, start with the panels used last, which may still be in the cache.
-                        column = select(backwards, (self.width // span - 1) * span - column, column)
-                    with code.loop(done, stop, height) as row:
-                        self._tile(row.index, height, column, columns)
-            done = stop
+                        column = select(self.backwards, (self.columns // span - 1) * span - column, column)
+                    with code.loop(first, stop, height, name="row") as row:
+                        self._tile(group.index, row.index, height, column, columns)
+
+    def _shares(self) -> Iterator[tuple[Index, Index, int]]:
+        """The first row, the stop and the height for each kind of tile."""
+        if isinstance(rows := self.rows, Value):
+            done = self.code.index(0)
+            for height in TILE_HEIGHTS:
+                stop = rows - (rows - done) % height
+                with self.code.when(done < stop):
+                    yield done, stop, height
+                done = stop
+            return
+        # A known number of rows is shared out evenly, so that no tile is too short to keep the CPU busy.
+        fitting = (self.kernel.machine.registers - 1) // (self.panel // self.length) - 1
+        height, taller = divmod(rows, math.ceil(rows / max(1, min(SUMS_IN_FLIGHT, fitting))))
+        if middle := taller * (height + 1):
+            yield 0, middle, height + 1
+        yield middle, rows, height
 
     def _span(self, height: int) -> int:
         """The columns of a tile: whole panels, and enough of them to keep the FMA units busy."""
-        skipping = height == 1 and self._skips_zeros()  # each search for the zeros should serve many columns
-        vectors = self.code.target.registers // 2 if skipping else SUMS_IN_FLIGHT // height
-        return self.panel * max(1, vectors * self.vector_length // self.panel)
+        most = self.kernel.machine.registers // 2
+        # Each search for the zeros should serve many columns.
+        vectors = most if height == 1 and self.skips_zeros else min(most, SUMS_IN_FLIGHT // height)
+        return self.panel * max(1, vectors * self.length // self.panel)
 
-    def _tile(self, row: Index, height: int, column: Index, columns: int) -> None:
-        x, y = self.x + row * self.depth, self.y + (row * self.width + column)
-        weights = self.weights + column * (self.depth + 1)
-        starts = range(0, columns, self.vector_length)
-        offsets = [start // self.panel * self.panel * self.depth + start for start in starts]
-        if height == 1 and self._skips_zeros():
-            sums = self._sum_nonzero(x, weights, offsets)
+    def _tile(self, group: Index, row: Index, height: int, column: Index, columns: int) -> None:
+        if window := self.layer.window:
+            inputs = [self.x + group * window.group_stride + self.start(row + i) for i in range(height)]
         else:
-            zeros = [self.zero] * (height * len(offsets))
-            # The tallest tile does nearly all of a large batch, so only there is unrolling worth its code.
-            tallest = height == TILE_HEIGHTS[0]
-            terms = math.gcd(self.depth, 4, UNROLLED_FMAS // len(zeros)) if tallest else 1
-            with self.code.loop(0, self.depth, terms, zeros, hot=tallest) as k:
-                for term in range(terms):
-                    k.carried = self._accumulate(k.carried, x, weights, offsets, k.index + term)
-            sums = k.carried
-        for j, (start, offset) in enumerate(zip(starts, offsets, strict=True)):
-            bias = (weights + (offset + self.depth * self.panel)).load(self.vector_length)
-            count = min(self.vector_length, columns - start)
+            first = self.x + self.start(row)
+            inputs = [first + i * self.depth for i in range(height)]
+        starts = range(0, columns, self.length)
+        offsets = [start // self.panel * self.panel * (self.depth - 1) + start for start in starts]
+        sums = [self.code.constant(0, self.layer.dtype, self.length)] * (height * len(offsets))
+        packed = group * self.padded + column
+        sums = self._sum(sums, inputs, self.weights + packed * self.depth, offsets, self.terms)
+        place = row * self.width + (group * self.columns + column)
+        for j, start in enumerate(starts):
+            bias = (self.bias + packed + start).load(self.length)
+            kept = range(min(self.length, columns - start))
             for i, total in enumerate(sums[j :: len(offsets)]):
-                self.finish(total + bias, y + (i * self.width + start), count)
+                self.finish((total + bias).shuffle(kept), place, i * self.width + start)
+
+    def _sum(
+        self,
+        sums: list[Value],
+        inputs: Sequence[Pointer],
+        weights: Pointer,
+        offsets: Sequence[int],
+        terms: Sequence[tuple[int, int]],
+    ) -> list[Value]:
+        """Add terms to each sum of a tile, in a loop for each of their axes."""
+        if not terms:
+            vectors = [(weights + offset).load(self.length) for offset in offsets]
+            updated: list[Value] = []
+            for x in inputs:
+                factor = x.load().splat(self.length)
+                updated += [factor.fma(vector, sums[len(updated) + j]) for j, vector in enumerate(vectors)]
+            return updated
+        (count, stride), *inner = terms
+        line = self.panel * math.prod(count for count, _ in inner)
+        # The tallest tiles do nearly all of a large job, so only there is unrolling worth its code.
+        hot = not inner and len(inputs) >= (TILE_HEIGHTS[0] if isinstance(self.rows, Value) else 4)
+        unrolled = max(
+            n for n in range(1, 5) if n == 1 or (hot and not count % n and n * len(sums) <= UNROLLED_FMAS)
+        )
+        nonzero = inputs[0] if len(inputs) == 1 and self.skips_zeros else None
+        with self.code.loop(0, count, unrolled, sums, name="k", hot=hot, nonzero=nonzero) as k:
+            here, lines = [x + k.index * stride for x in inputs], weights + k.index * line
+            for n in range(unrolled):
+                moved = [x + n * stride for x in here]
+                k.carried = self._sum(k.carried, moved, lines + n * line, offsets, inner)
+        return k.carried
+
+
+class _DotProducts(_Layer):
+    """For a narrow layer: vectors run along the inputs, and are folded at the end."""
+
+    def write(self) -> None:
+        kernel, code, rest = self.kernel, self.code, self.depth % PARTS
+        columns = np.pad(self.layer.weights.T, [(0, 0), (0, -self.depth % PARTS)])
+        weights = kernel.constant(kernel.memory.copy("weights", columns))
+        bias = kernel.constant(kernel.memory.copy("bias", self.layer.biases))
+        fitting = (
+            kernel.machine.registers * kernel.machine.vector_bytes // (PARTS * self.layer.dtype.itemsize)
+        )
+        together = math.ceil(self.width / math.ceil(self.width / max(1, fitting - 2)))
+        with code.loop(0, self.rows, name="row") as row:
+            x = self.x + row.index * self.depth
+            for column, count in code.chunks(self.width, together):
+                lines = [weights + (column + j) * columns.shape[1] for j in range(count)]
+                zeros = [code.constant(0, self.layer.dtype, PARTS)] * count
+                with code.loop(0, self.depth - rest, PARTS, zeros, name="k") as k:
+                    k.carried = self._accumulate(k.carried, x, lines, k.index, PARTS)
+                sums = self._accumulate(k.carried, x, lines, self.depth - rest, rest) if rest else k.carried
+                total = fold(operator.add, sums) + (bias + column).load(count)
+                self.finish(total, row.index * self.width + column)
 
     def _accumulate(
-        self, sums: Sequence[Value], x: Pointer, weights: Pointer, offsets: Sequence[int], k: Index
+        self, sums: Sequence[Value], x: Pointer, lines: Sequence[Pointer], k: Index, count: int
     ) -> list[Value]:
-        """Add the k-th term to each sum of a tile."""
-        line, inputs = weights + k * self.panel, x + k
-        vectors = [(line + offset).load(self.vector_length) for offset in offsets]
-        updated: list[Value] = []
-        for i in range(len(sums) // len(vectors)):
-            factor = (inputs + i * self.depth).load().splat(self.vector_length)
-            updated += [factor.fma(vector, sums[i * len(vectors) + j]) for j, vector in enumerate(vectors)]
-        return updated
-
-    def _skips_zeros(self) -> bool:
-        """A single row waits for its weights to arrive, and after a Relu half of them are not needed."""
-        (source,) = self.layer.operands
-        sparse = isinstance(source, Map) and source.sparse
-        return sparse and bool(np.isfinite(self.layer.weights).all())  # zero times infinity is no zero
-
-    def _sum_nonzero(self, x: Pointer, weights: Pointer, offsets: Sequence[int]) -> list[Value]:
-        code, sums = self.code, [self.zero] * len(offsets)
-        whole = self.depth - self.depth % 64
-        for start, stop, count in ((0, whole, 64), (whole, self.depth, self.depth - whole)):
-            if start == stop:
-                continue
-            with code.loop(start, stop, count, sums) as word:
-                mask = (x + word.index).load(count).differs(0).keep(count, 64).convert("bitcast", INT64, 1)
-                with code.loop(0, mask.intrinsic("ctpop"), carried=[mask, *word.carried]) as bit:
-                    mask, *sums = bit.carried
-                    k = mask.intrinsic("cttz", code.constant(True, BOOL)) + word.index
-                    bit.carried = [mask & (mask - 1), *self._accumulate(sums, x, weights, offsets, k)]
-                word.carried = bit.carried[1:]
-            sums = word.carried
-        return sums
-
-
-class _DotProducts(_Kernel):
-    """For fewer outputs than a vector holds: vectors run along the inputs, and are summed at the end."""
-
-    def pack(self) -> Array:
-        padded = np.zeros((self.depth + -self.depth % self.vector_length, self.width), self.layer.dtype)
-        padded[: self.depth] = self.layer.weights
-        lines = padded.reshape(-1, self.vector_length, self.width).transpose(0, 2, 1)
-        return np.concatenate([np.pad(self.bias, (0, self.vector_length - self.width)), lines.ravel()])
-
-    def write(self, rows: Value) -> None:
-        code, rest = self.code, self.depth % self.vector_length
-        with code.loop(0, rows) as row:
-            x = self.x + row.index * self.depth
-            with code.loop(0, self.depth - rest, self.vector_length, [self.zero] * self.width) as k:
-                k.carried = self._accumulate(k.carried, x, k.index, self.vector_length)
-            sums = self._accumulate(k.carried, x, self.depth - rest, rest) if rest else k.carried
-            total = self._sum_each(sums)
-            self.finish(total + self.weights.load(total.length), self.y + row.index * self.width, self.width)
-
-    def _accumulate(self, sums: Sequence[Value], x: Pointer, k: Index, count: int) -> list[Value]:
-        inputs = (x + k).load(count).keep(length_for(count), self.vector_length)
-        line = self.weights + (k * self.width + self.vector_length)
-        return [
-            inputs.fma((line + j * self.vector_length).load(self.vector_length), total)
-            for j, total in enumerate(sums)
-        ]
-
-    def _sum_each(self, sums: list[Value]) -> Value:
-        """One vector with the sum of each vector, by adding neighbours until that is all there is."""
-
-        def add_neighbours(a: Value, b: Value, length: int) -> Value:
-            return a.shuffle(range(0, length, 2), b) + a.shuffle(range(1, length, 2), b)
-
-        while len(sums) > 1:
-            pairs = zip(sums[::2], [*sums[1::2], self.zero], strict=False)
-            sums = [add_neighbours(a, b, 2 * self.vector_length) for a, b in pairs]
-        (total,) = sums
-        while total.length > length_for(self.width):
-            total = add_neighbours(total, total, total.length)
-        return total
+        inputs = (x + k).load(count).filled(PARTS, 0)
+        return [inputs.fma((line + k).load(PARTS), total) for line, total in zip(lines, sums, strict=True)]

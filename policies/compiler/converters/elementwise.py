@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from policyrunner.policies.compiler import maths
+from policyrunner.policies.compiler import maths, trigonometry
 from policyrunner.policies.compiler.converters.table import converter
 from policyrunner.policies.compiler.instructions import Value, select
 from policyrunner.policies.compiler.operations import Dense, RowTensor, apply
@@ -50,7 +50,7 @@ _PLAIN: dict[str, Function] = {
     "Max": _chained(maths.maximum),
     "Min": _chained(maths.minimum),
     "Mean": lambda *operands: functools.reduce(operator.add, operands) / len(operands),
-    "Sign": lambda x: select(x > 0, x.like(1), select(x < 0, x.like(-1), x)),
+    "Sign": lambda x: select(x > 0, x.like(1), x if x.dtype.kind == "u" else select(x < 0, x.like(-1), x)),
     "Equal": Value.equals,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
@@ -67,10 +67,10 @@ _PLAIN: dict[str, Function] = {
 }
 _OF_FLOATS: dict[str, Function] = {
     "Reciprocal": lambda x: 1 / x,
-    "Sqrt": lambda x: x.intrinsic("sqrt"),
-    "Floor": lambda x: x.intrinsic("floor"),
-    "Ceil": lambda x: x.intrinsic("ceil"),
-    "Round": lambda x: x.intrinsic("rint"),
+    "Sqrt": lambda x: x.exact("sqrt"),
+    "Floor": lambda x: x.exact("floor"),
+    "Ceil": lambda x: x.exact("ceil"),
+    "Round": lambda x: x.exact("rint"),
     "Exp": maths.exp,
     "Log": maths.log,
     "Erf": maths.erf,
@@ -80,7 +80,7 @@ _OF_FLOATS: dict[str, Function] = {
     "Softsign": lambda x: x / (maths.magnitude(x) + 1),
     "Mish": lambda x: x * maths.tanh(maths.softplus(x)),
     **{
-        name: functools.partial(maths.from_c_library, name.lower())
+        name: getattr(trigonometry, name.lower())
         for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh")
     },
 }
@@ -120,7 +120,7 @@ def divide(a: Value, b: Value) -> Value:
 
 @elementwise("Mod")
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    rest = maths.from_c_library("fmod", a, b) if a.is_float else a % select(_traps(b), b.like(1), b)
+    rest = a.exact("fmod", b) if a.is_float else a % select(_traps(b), b.like(1), b)
     return rest if fmod else select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
@@ -135,7 +135,7 @@ def _small_exponent(node: ir.Node) -> int | None:
 def power(node: ir.Node, base: RowTensor, exponent: RowTensor) -> RowTensor:
     if times := _small_exponent(node):
         return apply(lambda _, x: functools.reduce(operator.mul, [x] * times), exponent, base)
-    return apply(functools.partial(maths.from_c_library, "pow"), base, exponent.cast(base.dtype))
+    return apply(maths.power, base, exponent.cast(base.dtype))
 
 
 @converter("Clip")

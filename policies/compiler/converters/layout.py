@@ -14,6 +14,7 @@ from policyrunner.policies.compiler.operations import (
     apply,
     concatenate,
     literal,
+    padded,
     positions_in,
     row_shape,
 )
@@ -90,9 +91,7 @@ def pad(
     widths[contents(axes) if axes else slice(None)] = contents(pads).reshape(2, -1).T
     if (mode := attribute(node, "mode", "constant")) != "constant":
         return x.rearrange(lambda array: np.pad(array, widths, mode))
-    fill = fill or literal(np.zeros((), x.dtype))
-    positions = np.pad(positions_in(*x.shape), widths, constant_values=x.size)
-    return concatenate([x.reshape(-1), fill.reshape(1)], 0).take(positions, 0)
+    return padded(x, widths.tolist(), fill or literal(np.zeros((), x.dtype)))
 
 
 def _look_up(node: ir.Node, table: RowTensor, axis: int, indices: RowTensor, starts: Array) -> RowTensor:

@@ -50,7 +50,7 @@ _OF_ANY_TYPE: dict[str, Callable[[RowTensor, Axes], RowTensor]] = {
     "ReduceSumSquare": lambda x, axes: total(x * x, axes),
 }
 _REDUCTIONS = _OF_ANY_TYPE | {
-    "ReduceL2": lambda x, axes: apply(lambda value: value.intrinsic("sqrt"), total(x * x, axes)),
+    "ReduceL2": lambda x, axes: apply(lambda value: value.exact("sqrt"), total(x * x, axes)),
     "ReduceLogSum": lambda x, axes: apply(maths.log, total(x, axes)),
     "ReduceLogSumExp": log_sum_exp,
 }
@@ -110,7 +110,7 @@ def log_softmax(node: ir.Node, x: RowTensor) -> RowTensor:
 
 def _inverse_root(node: ir.Node, variance: RowTensor) -> RowTensor:
     epsilon = attribute(node, "epsilon", 1e-5)
-    return apply(lambda value: 1 / (value + epsilon).intrinsic("sqrt"), variance)
+    return apply(lambda value: 1 / (value + epsilon).exact("sqrt"), variance)
 
 
 def _rescale(x: RowTensor, factor: RowTensor, scale: RowTensor, bias: RowTensor | None) -> RowTensor:

@@ -12,7 +12,6 @@ from numpy.typing import DTypeLike
 from policyrunner.policies.errors import ModelError
 from policyrunner.policies.graphs import dims
 from policyrunner.policies.graphs.builder import Builder
-from policyrunner.policies.passes.opsets import IR_VERSION
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import did_you_mean
 
@@ -32,7 +31,7 @@ class Layers(Builder):
 
     def __init__(self, weights: Mapping[str, Any] | None = None) -> None:
         graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET}, name="policy")
-        super().__init__(ir.Model(graph, ir_version=IR_VERSION, producer_name="policyrunner.checkpoints"))
+        super().__init__(ir.Model(graph, ir_version=10, producer_name="policyrunner.checkpoints"))
         self.weights = weights or {}
 
     def batched(self, name: str, shape: Iterable[int], dtype: DTypeLike = np.float32) -> ir.Value:

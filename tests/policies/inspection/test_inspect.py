@@ -242,7 +242,7 @@ def test_published_files_open_with_their_tensors_and_their_sampling(case):
 @pytest.mark.filterwarnings("ignore:native fails to compile")
 def test_a_part_that_fails_to_compile_is_shown_with_the_backend_that_runs_it(monkeypatch):
     pytest.importorskip("llvmlite")
-    monkeypatch.setattr("policyrunner.policies.compiler.codegen.module.MOST_LINES", 1)
+    monkeypatch.setattr("policyrunner.policies.backends.native.entry.MOST_LINES", 1)
     for backend, level in [("native", "error"), ("auto", "warning")]:
         found = pr.inspect(models.mlp(4, 2), backend=backend)
         assert (found.diagnostics[0].level, "too large" in found.diagnostics[0].message) == (level, True)

@@ -88,7 +88,7 @@ def _sde_std(net: Network, owner: str, features: ir.Value, latent: ir.Value) -> 
         latent = net.mlp(features, own)
     if net.sized(key, width(latent), None)[1] != 1:
         net.sized(key, None, saved.acted.size)
-    log_std = np.broadcast_to(net.array(key), (width(latent), saved.acted.size))
+    log_std = np.broadcast_to(net.array(key), (width(latent), saved.acted.size)).astype(np.float64)
     with np.errstate(all="ignore"):
         std = np.exp(log_std)
         if saved.flag("use_expln", False):

@@ -11,8 +11,9 @@ pytest.importorskip("llvmlite")
 
 from policyrunner.policies.backends import Part
 from policyrunner.policies.backends.native import NativeBackend, jit
+from policyrunner.policies.backends.native.rows import RowBackend
 from policyrunner.policies.compat import assert_allclose
-from policyrunner.policies.compiler.instructions import Target
+from policyrunner.policies.compiler.render.llvm import Target
 from tests.support.models import judge, model
 
 GUARD = 256  # bytes on either side, all 0xFF: NaN to whatever reads them as floats
@@ -30,11 +31,24 @@ class Wide(Target):
     vector_bytes, registers = 64, 32
 
 
+class Neon(Target):
+    """Likewise for aarch64."""
+
+    vector_bytes, registers = 16, 32
+
+
 # The host at each width whose code it can run: also with fewer registers, and with no FMA.
 TARGETS = list(dict.fromkeys([jit.host(), jit.host().without_avx512(), *_runnable("x86-64", "sse2")]))
-if not jit.host().has("avx512f"):
-    TARGETS.append(Wide(jit.host().triple, jit.host().cpu, jit.host().features))
-each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{8 * target.vector_bytes}bit")
+TARGETS += [
+    kind(jit.host().triple, jit.host().cpu, jit.host().features)
+    for kind in (Wide, Neon)
+    if (kind.vector_bytes, kind.registers) != (jit.host().vector_bytes, jit.host().registers)
+]
+each_target = pytest.mark.parametrize(
+    "target",
+    TARGETS,
+    ids=lambda target: f"{8 * target.vector_bytes}bit{'' if target.has_fma else '-unfused'}",
+)
 
 
 def typed(inputs, body, outputs="y", opset=20, **weights):
@@ -104,8 +118,20 @@ def rows_of(specs, arrays, rows):
     return [array if spec.batch_axis is None else array.take(rows, spec.batch_axis) for spec, array in pairs]
 
 
+def bits(arrays):
+    """The bytes of each, with every NaN the same: which NaN it is, no promise covers."""
+    return [
+        (np.where(x != x, x.dtype.type("nan"), x) if x.dtype.kind == "f" else x).tobytes() for x in arrays
+    ]
+
+
+def by_the_rule(proto, inputs):
+    """The outputs for one row, from the statement of the arithmetic in numpy."""
+    return RowBackend().compile(part_of(proto)).run(inputs)
+
+
 def check(proto, target=None, batch=13, inputs=None, reference=judge, tolerance=2e-5):
-    """The model agrees with the reference, and its rows have the same bits in batches of other sizes."""
+    """The model agrees with the reference, and a row has the same bits in other batches and by the rule."""
     program = compiled(proto, target)
     inputs = random_inputs(program, batch) if inputs is None else inputs
     actual = guarded_run(program, inputs)
@@ -117,4 +143,7 @@ def check(proto, target=None, batch=13, inputs=None, reference=judge, tolerance=
         again = guarded_run(program, rows_of(program.inputs, inputs, rows))
         wanted = rows_of(program.outputs, actual, rows)
         assert [array.tobytes() for array in again] == [array.tobytes() for array in wanted]
+    if (target or jit.host()).has_fma:
+        alone = rows_of(program.inputs, inputs, [0])
+        assert bits(guarded_run(program, alone)) == bits(by_the_rule(proto, alone))
     return program

@@ -276,7 +276,7 @@ def test_recurrent_cells(call, gates, outputs):
 @pytest.mark.parametrize(
     ("inputs", "call", "reason"),
     [
-        ("float[batch, 1, 4, 4] x", "MaxPool<kernel_shape=[2, 2]>(x)", "no converter for MaxPool"),
+        ("float[batch, 1, 4, 4] x", "LpPool<kernel_shape=[2, 2]>(x)", "no converter for LpPool"),
         ("float16[batch, 4] x", "Relu(x)", "tensor 'x' has the type"),
         ("float[batch, n] x", "Relu(x)", "open sizes besides the batch"),
         ("float[batch, 0] x", "Relu(x)", "a row must have 1 to"),

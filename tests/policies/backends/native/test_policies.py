@@ -31,11 +31,11 @@ def test_a_decision_graph_compiles_whole(actions, deterministic):
     np.testing.assert_allclose(ours.act_batch(obs), theirs.act_batch(obs), atol=1e-5)
 
 
-@pytest.mark.parametrize("case", corpus.cases("wild", lambda case: re.search("lstm|sorter", case["name"])))
-def test_real_recurrent_and_attention_policies_compile_whole(case):
-    policy = pr.load(case["path"], "native")
-    convolves = any(node.op_type == "Conv" for node in policy.source.proto.graph.node)
-    assert set(policy.backend.split("+")) == ({"native", "onnxruntime"} if convolves else {"native"})
+@pytest.mark.parametrize(
+    "case", corpus.cases("wild", lambda case: re.search("lstm|sorter|vis", case["name"]))
+)
+def test_real_recurrent_attention_and_visual_policies_compile_whole(case):
+    assert pr.load(case["path"], "native").backend == "native"
 
 
 def test_the_manual_lists_the_operators():

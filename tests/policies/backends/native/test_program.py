@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 
 from policyrunner.policies.backends import native
-from policyrunner.policies.backends.native import NativeBackend, jit, program
-from policyrunner.policies.compiler.codegen import module
-from policyrunner.policies.compiler.instructions import Target
+from policyrunner.policies.backends.native import NativeBackend, entry, jit, program
+from policyrunner.policies.compiler.render.llvm import Target
 from policyrunner.policies.errors import RunError, UnsupportedError
 from policyrunner.tensors.allocator import aligned
 from policyrunner.tensors.errors import ShapeError
@@ -200,8 +199,9 @@ def test_like_steps_share_their_code():
 
 
 def test_a_c_function_is_not_repeated_for_each_accumulator():
-    source, target = written_for(jit.host(), mlp(4, 256, last="Sin", batch="batch"))
-    assert source.count("call float @sinf") == target.vector_bytes // 4
+    proto = typed("float[batch, 4] x", "h = MatMul(x, w) y = Mod<fmod=1>(h, c)", w=normal(4, 256), c=normal())
+    source, target = written_for(jit.host(), proto)
+    assert source.count("call float @fmodf") == target.vector_bytes // 4
 
 
 def test_it_compiles_for_aarch64():
@@ -213,7 +213,7 @@ def test_it_compiles_for_aarch64():
 
 
 def test_a_huge_program_is_left_to_another_backend(monkeypatch):
-    monkeypatch.setattr(module, "MOST_LINES", 100)
+    monkeypatch.setattr(entry, "MOST_LINES", 100)
     with pytest.raises(UnsupportedError, match="too large to compile"):
         compiled(NETWORK)
 

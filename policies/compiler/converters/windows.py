@@ -1,0 +1,182 @@
+"""Convolution and pooling. Their results lie pixel by pixel, with the channels of each side by side."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from policyrunner.policies.compiler import maths
+from policyrunner.policies.compiler.converters.reductions import largest, mean, total
+from policyrunner.policies.compiler.converters.table import batch_axis, constant_inputs, contents, converter
+from policyrunner.policies.compiler.instructions import Value
+from policyrunner.policies.compiler.operations import (
+    LARGEST_ROW,
+    Dense,
+    RowTensor,
+    Window,
+    apply,
+    literal,
+    padded,
+    row_shape,
+    source_of,
+    strides_of,
+)
+from policyrunner.policies.graphs import attribute, input_at
+from policyrunner.policies.ops.windows import Sliding, WindowAxis, geometry, window_sizes, windows
+from policyrunner.tensors import Array
+
+MOST_TAPS = 32  # of a window that is written out as one formula
+
+
+def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
+    value = input_at(node, index)
+    assert value is not None
+    return row_shape(value)
+
+
+def _axes(node: ir.Node) -> list[WindowAxis]:
+    sliding = cast(Sliding, {name: found.value for name, found in node.attributes.items()})
+    kernel = _shape(node, 1)[2:] if node.op_type == "Conv" else sliding["kernel_shape"]
+    return geometry(_shape(node, 0)[2:], kernel, sliding)
+
+
+def _real(axis: WindowAxis) -> Array:
+    """For each place of each window, whether it is a pixel and no padding."""
+    return (axis.positions() >= 0) & (axis.positions() < axis.size)
+
+
+def _is_within_images(node: ir.Node) -> str | None:
+    return "it combines the rows of a batch" if batch_axis(node.inputs[0]) else None
+
+
+def _slides(node: ir.Node) -> str | None:
+    if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        return "it gives indices"
+    try:
+        axes = _axes(node)
+    except ValueError as error:
+        return str(error)
+    if tuple(axis.count for axis in axes) != row_shape(node.outputs[0])[2:]:
+        return "runtimes disagree on how many windows it has"
+    if node.op_type != "Conv" and not all(_real(axis).any(1).all() for axis in axes):
+        return "a window holds nothing but padding"
+    if (
+        math.prod(_shape(node, 0)[:2]) * math.prod(axis.size + sum(axis.widths) for axis in axes)
+        > 2 * LARGEST_ROW
+    ):
+        return "its padded input is too large"
+    return _is_within_images(node) or constant_inputs(W=1, B=2)(node)
+
+
+def _channels_last(x: RowTensor) -> RowTensor:
+    return x.transpose([0, *range(2, len(x.shape)), 1])
+
+
+def _channels_first(x: RowTensor) -> RowTensor:
+    return x.transpose([0, len(x.shape) - 1, *range(1, len(x.shape) - 1)])
+
+
+def _zero_padded(x: RowTensor, axes: Sequence[WindowAxis]) -> RowTensor:
+    return padded(x, [(0, 0), (0, 0), *(axis.widths for axis in axes)], literal(np.zeros((), x.dtype)))
+
+
+def _tap(images: Array, axes: list[WindowAxis], place: tuple[int, ...]) -> Array:
+    """What lies at one place of the kernel, for each window of padded images."""
+    return np.asarray(np.moveaxis(windows(images, axes), range(-len(axes), 0), range(len(axes)))[place])
+
+
+@converter("Conv", check=_slides)
+def conv(node: ir.Node, x: RowTensor, w: RowTensor, b: RowTensor | None = None) -> RowTensor:
+    """A dense layer on each window, which it reads from the image as that lies."""
+    axes, groups, filters = _axes(node), attribute(node, "group", 1), contents(w)
+    x = _zero_padded(x, axes)
+    if (strides := strides_of(x)) is None or x.array is not None:
+        x = _channels_first(_channels_last(x).copied())
+        strides = strides_of(x) or []
+    source, positions = source_of(x.operation)
+    starts = _tap(positions.reshape(x.shape)[:, :1], axes, (0,) * len(axes))[:, 0]
+    terms = [(axis.kernel, axis.dilation * step) for axis, step in zip(axes, strides[2:], strict=True)]
+    channels = filters.shape[1]
+    window = Window(starts.ravel(), _merged([*terms, (channels, strides[1])]), groups, channels * strides[1])
+    weights = np.moveaxis(filters, (0, 1), (-1, -2)).reshape(-1, len(filters))
+    layer = Dense(x.dtype, starts.size * len(filters), (source,), weights, contents(b) if b else None, window)
+    if groups == len(filters) == x.shape[1] and len(weights) <= MOST_TAPS:
+        return _channels_first(_depthwise(x, axes, weights, layer.biases))
+    return _channels_first(RowTensor(layer, (*starts.shape, len(filters))))
+
+
+def _merged(terms: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    """The same positions in as few axes as can give them."""
+    merged = [(1, 0)]
+    for count, stride in terms:
+        if count > 1:
+            outer, step = merged[-1]
+            merged[-1:] = (
+                [(outer * count, stride)]
+                if outer == 1 or step == count * stride
+                else [merged[-1], (count, stride)]
+            )
+    return tuple(merged)
+
+
+def _depthwise(x: RowTensor, axes: list[WindowAxis], weights: Array, bias: Array) -> RowTensor:
+    """The same sums where each channel is a group of its own, but with vectors along the channels."""
+
+    def tap(place: tuple[int, ...]) -> RowTensor:
+        return _channels_last(x.rearrange(lambda images: _tap(images, axes, place)))
+
+    def weighted(bias: Value, *pairs: Value) -> Value:
+        result = bias.like(0)
+        for value, weight in zip(pairs[::2], pairs[1::2], strict=True):
+            result = value.fma(weight, result)
+        return result + bias
+
+    taps = map(tap, np.ndindex(*(axis.kernel for axis in axes)))
+    return apply(weighted, literal(bias), *itertools.chain(*zip(taps, map(literal, weights), strict=True)))
+
+
+def _pooled(
+    x: RowTensor,
+    places: Sequence[Array],
+    combine: Callable[[Value, Value], Value],
+    reduction: Callable[[RowTensor, Sequence[int]], RowTensor],
+) -> RowTensor:
+    """Pool one axis after the other, given the places in it of each window. The channels come last."""
+    x = _channels_last(x)
+    for axis, spans in enumerate(places, 1):
+        if spans.shape[1] <= MOST_TAPS:
+            x = apply(lambda *taps: functools.reduce(combine, taps), *(x.take(tap, axis) for tap in spans.T))
+        else:
+            x = reduction(x.take(spans, axis), [axis + 1]).take(0, axis + 1)
+    return x
+
+
+@converter("MaxPool", check=_slides)
+def max_pool(node: ir.Node, x: RowTensor) -> RowTensor:
+    def inside(axis: WindowAxis) -> Array:
+        """In place of padding, a window takes one of its own pixels again."""
+        places, real = axis.positions(), _real(axis)
+        return np.where(real, places, np.take_along_axis(places, real.argmax(1)[:, None], 1))
+
+    return _channels_first(_pooled(x, [inside(axis) for axis in _axes(node)], maths.maximum, largest))
+
+
+@converter("AveragePool", check=_slides)
+def average_pool(node: ir.Node, x: RowTensor) -> RowTensor:
+    axes = _axes(node)
+    sums = _pooled(
+        _zero_padded(x, axes), [axis.positions() + axis.before for axis in axes], operator.add, total
+    )
+    sizes = window_sizes(axes, attribute(node, "count_include_pad", 0)).astype(x.dtype)
+    divisor = sizes[..., None] if sizes.min() < sizes.max() else np.asarray(sizes.max())
+    return _channels_first(apply(operator.truediv, sums, literal(divisor)))
+
+
+@converter("GlobalAveragePool", "GlobalMaxPool", check=_is_within_images)
+def global_pool(node: ir.Node, x: RowTensor) -> RowTensor:
+    return (largest if node.op_type == "GlobalMaxPool" else mean)(x, range(2, len(x.shape)))

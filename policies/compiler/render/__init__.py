@@ -1,0 +1,1 @@
+"""The loop form as text: one file for each language."""
