@@ -62,6 +62,7 @@ class DecisionBinding:
         self.actions = [_copier(actions[key], leaf) for key, leaf in self._leaves.items()]
         nested = functools.partial(_assembled, self.config.action_space, self.actions)
         self._read = self.actions[0] if "" in actions else nested
+        self.kept = [outputs[name] for name in decision.kept.values()]
         self._unclipped = {key: outputs[name] for key, name in decision.unclipped.items()}
         self.status = outputs["status"] if decision.watches else np.ones((rows, 0), np.bool_)
         # Comparing the status as bytes is far quicker than `all()`, and ctypes gives them soonest.

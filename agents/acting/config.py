@@ -1,7 +1,7 @@
 """What an agent is made from, settled once: the policy, its contract, the statistics and the mode."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec import structs
@@ -67,6 +67,7 @@ class AgentConfig:
         normalize: object,
         settings: ContractLike,
         deterministic: bool,
+        keep: Sequence[str] = (),
     ) -> None:
         by_user = read_overrides(settings)
         self.policy = as_policy(model, backend, by_user.network)
@@ -75,6 +76,7 @@ class AgentConfig:
             of_env, self.robot_facts = contract_of(seen, *spaces), facts_of(seen)
         self.policy = as_policy(self.policy, None, with_settings(self.robot_facts, by_user).network)
         self.deterministic = bool(deterministic)
+        self.keep = keep  # outputs of the model that a packed file gives too
         self.overrides = Contract(joints=of_env.joints).overridden(by_user)
         self.contract = contract = infer(
             self.policy,
@@ -116,6 +118,7 @@ class AgentConfig:
                 self.normalization,
                 deterministic=self.deterministic,
                 masked=masked,
+                keep=self.keep,
             )
             self._compiled[masked] = decision, self.policy.compile_rows(decision.model)
         return self._compiled[masked]

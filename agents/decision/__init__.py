@@ -1,7 +1,7 @@
 """Everything between an observation and an action, written as one graph for one agent."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from policyrunner.policies.graphs import dtype_of, spec_of
 from policyrunner.policies.graphs.model import Model, NoiseKind
 from policyrunner.policies.policy import Policy
 from policyrunner.tensors import TensorSpec
+from policyrunner.tensors.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Decision:
     """A graph from one agent's observation to its action, and what its inputs and outputs are for.
 
     It takes `obs` (or `obs.KEY`), `mask`, `state_in.N` and `noise.N`. It gives `action` (or `action.KEY`) and
-    `state_out.N`, and then, if it is watched, `unclipped` (or `unclipped.KEY`) and `status`.
+    `state_out.N`, then the model's outputs that are kept, and then, if it is watched, `unclipped` (or
+    `unclipped.KEY`) and `status`.
     """
 
     model: Model
@@ -39,6 +41,9 @@ class Decision:
     noise: dict[str, NoiseKind]
     unclipped: dict[str, str]  # the output of each leaf that can be clipped
     watches: tuple[Watch, ...]
+    kept: dict[str, str]  # the output for each of the model's that was asked for
+    passed: tuple[TensorSpec, ...]  # the model's inputs that only those read, and that nothing here feeds
+    dropped: tuple[str, ...]  # the model's outputs that it has no use for
 
 
 def takes_mask(contract: Contract) -> bool:
@@ -55,19 +60,31 @@ def build_decision(
     deterministic: bool,
     masked: bool = False,
     watched: bool = True,
+    keep: Sequence[str] = (),
 ) -> Decision:
     """The decision graph of an inferred contract, or a `MismatchError` with all that stands in its way.
 
     Only a `masked` graph has the input `mask`, so that agents without masks pay nothing for them.
     """
-    return _DecisionWriter(policy, contract, normalization, deterministic).write(masked, watched)
+    return _DecisionWriter(policy, contract, normalization, deterministic, keep).write(masked, watched)
+
+
+def _apart(name: str) -> str:
+    """A name of the model's, changed only if it could be one of ours."""
+    ours = ("obs", "mask", "state_in", "noise", "action", "state_out", "unclipped", "status")
+    return f"model.{name}" if name.partition(".")[0] in ours else name
 
 
 class _DecisionWriter:
     """Carries out a contract: feeds the model's inputs, decodes its outputs and adds the status."""
 
     def __init__(
-        self, policy: Policy, contract: Contract, normalization: Normalization | None, deterministic: bool
+        self,
+        policy: Policy,
+        contract: Contract,
+        normalization: Normalization | None,
+        deterministic: bool,
+        keep: Sequence[str],
     ) -> None:
         whole, contract = contract, network_side(contract)
         assert whole.observation_space is not None
@@ -86,18 +103,31 @@ class _DecisionWriter:
             self.sensors = Observations(self.states, whole.observation_space, None)
             self.controller = Controller(self.sensors, whole)
             self.observations.inputs[""] = self.controller.observation()
+        self.keep = keep
+        self.passed: list[ir.Value] = []
+        self.batch_axes = (
+            {spec.name: spec.batch_axis for spec in (*policy.inputs, *policy.outputs)} if keep else {}
+        )
+        for name in keep:
+            if name not in self.builder.model_outputs:
+                hint = did_you_mean(name, self.builder.model_outputs)
+                raise UsageError(f"{self.name} has no output {name!r} to keep; {hint}")
 
     def write(self, masked: bool, watched: bool) -> Decision:
         self._lift_states()
-        needed = self._needed()
+        needed, used = self._needed(), self._used(self.keep)
         nodes = [node for node in self.model.graph if not needed.isdisjoint(node.outputs)]
-        allowed = self._feed_inputs(needed, masked)
+        allowed = self._feed_inputs(needed, self._needed(self.keep), masked)
         self.builder.watch_hidden(nodes)
         decoded = self._decode(allowed)
         if self.controller:
             decoded = {"": self.controller.targets(decoded[""])}
         actions = {key: leaf_name("action", key) for key in decoded}
         outputs = {actions[key]: leaf.action for key, leaf in decoded.items()} | self._next_states(decoded)
+        kept = {name: _apart(name) for name in self.keep}
+        for name, own in kept.items():
+            value = self.builder.model_outputs[name]
+            outputs[own] = self.builder.reshape(value, self._row_shape(name, value))
         flags = {key: leaf.unclipped for key, leaf in decoded.items() if watched and leaf.unclipped}
         outputs |= {leaf_name("unclipped", key): value for key, value in flags.items()}
         if watched and (status := self.builder.status()):
@@ -112,7 +142,14 @@ class _DecisionWriter:
             noise={str(value.name): kind for value, kind in self.builder.noise.items()},
             unclipped={key: leaf_name("unclipped", key) for key in flags},
             watches=tuple(self.builder.watches),
+            kept=kept,
+            passed=tuple(map(spec_of, self.passed)),
+            dropped=tuple(name for name in self.builder.model_outputs if name not in used),
         )
+
+    def _row_shape(self, name: str, value: ir.Value) -> tuple[int, ...]:
+        """The shape of one of the model's own tensors, without its batch axis."""
+        return tuple(size for axis, size in enumerate(shape(value)) if axis != self.batch_axes.get(name))
 
     @contextlib.contextmanager
     def _part(self, key: str) -> Iterator[None]:
@@ -138,18 +175,27 @@ class _DecisionWriter:
             if ways and frozen.starts and not needed.isdisjoint(frozen.node.outputs):
                 self.states.lift(frozen, ways[0] == "carried_from_constant")
 
-    def _needed(self) -> set[ir.Value]:
-        """What the action depends on, now or through memory. A critic's memory, say, is not carried."""
+    def _used(self, keep: Sequence[str] = ()) -> set[str | None]:
+        """The outputs that the action needs, now or as memory. A critic's memory, say, is not carried."""
         builder, inputs, parts = self.builder, self.contract.inputs.items(), self.contract.action.values()
-        names: set[str | None] = {name for how in parts for name in how.reads(builder.deterministic)}
+        names: set[str | None] = {
+            *keep,
+            *(name for how in parts for name in how.reads(builder.deterministic)),
+        }
         while True:
-            needed = upstream(value for name, value in builder.model_outputs.items() if name in names)
+            needed = self._upstream(names)
             carried = {fed.output for name, fed in inputs if builder.model_inputs[name] in needed}
             if carried <= names:
-                return needed
+                return names
             names |= carried
 
-    def _feed_inputs(self, needed: set[ir.Value], masked: bool) -> ir.Value | None:
+    def _upstream(self, outputs: set[str | None]) -> set[ir.Value]:
+        return upstream(value for name, value in self.builder.model_outputs.items() if name in outputs)
+
+    def _needed(self, keep: Sequence[str] = ()) -> set[ir.Value]:
+        return self._upstream(self._used(keep))
+
+    def _feed_inputs(self, for_action: set[ir.Value], needed: set[ir.Value], masked: bool) -> ir.Value | None:
         """Compute every input of the model from new ones, and return the mask."""
         builder, allowed = self.builder, None
         noise = {source.name: source for source in self.model.noise}
@@ -170,6 +216,9 @@ class _DecisionWriter:
                     value = self._filled(target, 0)
                 elif name in noise:
                     value = self._noise(target, noise[name].kind, noise[name].neutral)
+                elif target not in for_action and self.contract.inputs[name] == Input(role="constant"):
+                    value = builder.input(_apart(name), dtype_of(target), self._row_shape(name, target))
+                    self.passed.append(value)
                 else:
                     value = self._side_input(name, allowed)
                 self._feed(name, value)
@@ -215,7 +264,7 @@ class _DecisionWriter:
         counts = builder.op("MatMul", builder.convert(allowed, np.float32, (1, sum(sizes))), membership)
         cause = "the mask allows no action" if len(sizes) == 1 else "the mask allows no choice for the branch"
         remedy = "allow at least one, or skip this agent; true means allowed, so invert mlagents_envs' masks"
-        self.builder.watch_range(counts, 1, sizes, cause, remedy)
+        self.builder.watch_range(counts, 1, sizes, cause, remedy, "mask")
         return allowed
 
     def _decode(self, allowed: ir.Value | None) -> dict[str, Decoded]:

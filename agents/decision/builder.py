@@ -8,7 +8,7 @@ reads one array that it only looks into when a flag is down.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -24,6 +24,8 @@ from policyrunner.tensors import Array
 
 FINITE = float(np.finfo(np.float32).max)
 NAN_REMEDY = "check the model's weights and the scale of the observation"
+
+Subject: TypeAlias = Literal["observation", "mask", "output"]  # what a check is about
 
 _MAX_FLAGS = 1024  # of one value; a larger one, such as an image, gets a single flag
 
@@ -58,6 +60,7 @@ class Watch:
     remedy: str
     entries: Array | None  # the index that each flag stands for, where that tells the user something
     fatal: bool
+    subject: Subject
 
     def explain(self, flags: Array) -> str:
         """The message for one row of the status."""
@@ -150,6 +153,7 @@ class DecisionBuilder(Builder):
         *,
         entries: Array | None = None,
         fatal: bool = True,
+        subject: Subject = "output",
     ) -> None:
         """Require `|value| <= limit`: `FINITE` refuses NaN and infinity, and infinity only NaN.
 
@@ -159,15 +163,24 @@ class DecisionBuilder(Builder):
         if len(limits) > _MAX_FLAGS:
             value, limits, entries = self._faults(value, limits), np.array([0.0]), None
         start = len(self._limits)
-        self.watches.append(Watch(slice(start, start + len(limits)), cause, remedy, entries, fatal))
+        self.watches.append(Watch(slice(start, start + len(limits)), cause, remedy, entries, fatal, subject))
         self._watched.append(value)
         self._limits += limits.tolist()
 
-    def watch_range(self, value: ir.Value, low: ArrayLike, high: ArrayLike, cause: str, remedy: str) -> None:
+    def watch_range(
+        self,
+        value: ir.Value,
+        low: ArrayLike,
+        high: ArrayLike,
+        cause: str,
+        remedy: str,
+        subject: Subject = "output",
+    ) -> None:
         """Require whole numbers to lie between `low` and `high`."""
         half = np.subtract(high, low) / 2
         centred = self.affine(self.flat(self.cast(value, np.float32)), 1, -np.add(low, half))
-        self.watch(centred, half, cause, remedy, entries=np.arange(size(value)) if size(value) > 1 else None)
+        entries = np.arange(size(value)) if size(value) > 1 else None
+        self.watch(centred, half, cause, remedy, entries=entries, subject=subject)
 
     def watch_hidden(self, nodes: Iterable[ir.Node]) -> None:
         """Look for NaN ahead of the nodes that would turn it into a legal-looking number."""

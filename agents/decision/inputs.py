@@ -152,10 +152,12 @@ class Observations:
         what = _describe_leaf(key)
         if choices := branches(space):
             first, cause = starts(space), f"{what} is outside {space}"
-            self.builder.watch_range(value, first, first + choices - 1, cause, "check the env")
+            self.builder.watch_range(value, first, first + choices - 1, cause, "check the env", "observation")
         elif dtype_of(value).kind == "f":
             cause, remedy = f"{what} is NaN or infinite", "the simulation may have diverged"
-            self.builder.watch(value, FINITE, cause, remedy, entries=np.arange(size(value)))
+            self.builder.watch(
+                value, FINITE, cause, remedy, entries=np.arange(size(value)), subject="observation"
+            )
 
     def _arranged(self, key: str, fed: Input) -> ir.Value:
         builder, value, space = self.builder, self.leaf(key), self.leaves[key]

@@ -125,16 +125,26 @@ def pack_command(
     *,
     model: options.Model,
     output: Annotated[
-        Path, Option("--out", "-o", metavar="FILE", help="The ONNX file to write.", show_default=False)
+        Path,
+        Option(
+            "--out",
+            "-o",
+            metavar="FILE",
+            help="The file to write: NAME.onnx, or NAME.c for C with a header.",
+            show_default=False,
+        ),
     ],
     env: options.Env = None,
     shared: options.Shared,
     backend: options.Backend = "onnxruntime",
+    keep: Annotated[
+        list[str] | None, Option(metavar="OUTPUT", help="An output of the model to give as well. Repeatable.")
+    ] = None,
 ) -> Answers:
-    """Write one file that any ONNX runtime drives correctly: raw observations in, final actions out."""
+    """Write the whole policy as one ONNX file, or as C: raw observations in, final actions out."""
     policy = options.read_policy(model, shared := shared | {"backend": backend})
     source = options.pop_source(policy, env, shared)
-    yield pr.pack(policy, source, output, **shared)
+    yield pr.pack(policy, source, output, keep=keep or (), **shared)
 
 
 @options.command()

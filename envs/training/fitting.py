@@ -32,7 +32,7 @@ def check(policy: ModelLike, env: Any = None, **arguments: Any) -> checks.CheckR
 @functools.wraps(packing.pack)
 def pack(
     policy: ModelLike, env: Any = None, output: PathLike | None = None, **arguments: Any
-) -> packing.Packed:
+) -> packing.Packed | packing.PackedC:
     loaded = policy_for(policy, arguments.get("backend", "onnxruntime"), arguments.get("contract"))
     needs_env = env is not None or len(own_contract(loaded).spaces()) < 2
     if needs_env and _follows_checkpoint(loaded, env, arguments):

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box
 
 from policyrunner import Agent, PolicyRunnerWarning
-from tests.support.models import BACKENDS, model
+from tests.support.models import BACKENDS, model, normal
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -56,6 +56,23 @@ ADDER_SETTINGS = {
 def adder(**options):
     """An agent whose action is the sum of its observations so far. Its state has the batch on axis 1."""
     return agent(ADDER, free(1), free(1), ADDER_SETTINGS, **options)
+
+
+# As a motion tracker does, it looks a reference pose up by a time that the action does not need.
+TRACKER = model(
+    """(float[1, 2] obs, float[1, 1] time_step)
+    => (float[1, 2] actions, float[1, 3] pose, float[1, 1] status) {
+    actions = MatMul(obs, w)
+    frame = Cast<to=7>(time_step)
+    flat = Squeeze(frame, last)
+    pose = Gather(poses, flat)
+    status = ReduceMax(obs, last)
+}""",
+    w=normal(2, 2),
+    poses=normal(5, 3),
+    last=np.int64([1]),
+)
+TRACKER_SETTINGS = [f"--set={side}_space=Box(-inf, inf, (2,))" for side in ("observation", "action")]
 
 
 def floats(*rows):

@@ -8,8 +8,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import policyrunner as pr
 from policyrunner.agents.errors import MismatchError
+from policyrunner.policies.batching.many_rows import ManyRows
 from policyrunner.tensors.errors import FileError
-from tests.agents.driving import ADDER, ADDER_SETTINGS, echo, floats, free
+from tests.agents.driving import ADDER, ADDER_SETTINGS, TRACKER, TRACKER_SETTINGS, echo, floats, free
 from tests.support import cli
 from tests.support.models import judge, mlp, model, normal
 
@@ -100,7 +101,7 @@ def test_a_file_that_differs_from_its_source_is_not_written(tmp_path, monkeypatc
     wrong = model(
         "(float[batch, 3] obs) => (float[batch, 1] action) { action = ReduceMax(obs, axes) }", axes=[1]
     )
-    monkeypatch.setattr(pr.Policy, "export_rows", lambda *_: wrong)
+    monkeypatch.setattr(ManyRows, "export", lambda *_: wrong)
     with pytest.raises(MismatchError, match="differs from the source"):
         pr.pack(NETWORK, output=tmp_path / "out.onnx", **PENDULUM)
     assert not list(tmp_path.iterdir())
@@ -169,3 +170,53 @@ def test_a_model_that_onnxruntime_cannot_run_is_not_packed():
     network = model("(double[N, 1] x) => (double[N, 1] y) { y = Atan(x) }")
     with pytest.raises(MismatchError, match="plain onnxruntime refuses"):
         pr.pack(network, observation_space=free(1), action_space=free(1), backend="numpy")
+
+
+@pytest.mark.parametrize(
+    ("opset", "call", "version"),
+    [(11, "Sigmoid(x)", (8, 18)), (20, "Sigmoid(x)", (8, 18)), (20, "Gelu(x)", (9, 20))],
+)
+def test_it_has_the_lowest_ir_version_that_holds(opset, call, version):
+    """ONNX's table of releases gives IR 8 for opset 18, and 9 for 19 and 20."""
+    source = model(f"(float[N, 2] x) => (float[N, 2] y) {{ h = {call} y = Tanh(h) }}", opset)
+    packed = pr.pack(source, observation_space=free(2), action_space=Box(-1, 1, (2,))).model
+    assert (packed.ir_version, packed.opset_import[0].version) == version
+    onnx.checker.check_model(packed, full_check=True)
+
+
+def test_a_file_that_was_packed_as_ir_10_is_packed_anew():
+    old = Path(__file__).parents[1] / "samples" / "packed-v1.onnx"
+    new = pr.pack(old).model
+    assert (onnx.load(old).ir_version, new.ir_version) == (10, 8)
+    obs = pr.Agent(old).observation_space.sample()
+    assert np.array_equal(pr.Agent(new, backend="numpy").act(obs), pr.Agent(old, backend="numpy").act(obs))
+
+
+def test_dropped_outputs_are_named_and_can_be_kept(tmp_path):
+    onnx.save(TRACKER, source := tmp_path / "tracker.onnx")
+    command = ["pack", source, *TRACKER_SETTINGS, "-o", packed := tmp_path / "packed.onnx"]
+    assert "'pose', 'status'. To keep one, add --keep OUTPUT" in cli.run(*command).out
+    told = json.loads(cli.run(*command, "--keep", "pose", "--json").out)
+    assert told["dropped"] == ["status"]
+    assert [(x["name"], x["shape"][1:]) for x in told["inputs"] + told["outputs"]] == [
+        *(("obs", [2]), ("time_step", [1])),
+        *(("action", [2]), ("pose", [3])),
+    ]
+    obs, steps = normal(4, 2), floats([3], [0], [4], [1])
+    rows = [judge(TRACKER, {"obs": obs[i : i + 1], "time_step": steps[i : i + 1]}) for i in range(4)]
+    ours = judge(packed, {"obs": obs, "time_step": steps})
+    assert np.array_equal(ours["pose"], np.concatenate([row["pose"] for row in rows]))
+    assert pr.Agent(packed, backend="numpy").act_batch(obs) == pytest.approx(ours["action"])
+    assert pr.pack(packed, keep="pose").model == onnx.load(packed)
+    assert [spec.name for spec in pr.pack(packed).outputs] == ["action"]
+
+    # It can count the steps itself, and a name like one of ours is set apart.
+    assert cli.run(*command, "--keep=pose", "--keep=status", "--set=inputs.time_step.role=step").code == 0
+    counter = pr.load(packed).inputs[1]
+    feeds = {"obs": obs[:1], "state_in.0": np.zeros(counter.at(1), counter.dtype)}
+    feeds["state_in.0"] = judge(packed, feeds)["state_out.0"]
+    assert np.array_equal(judge(packed, feeds)["pose"], rows[3]["pose"])
+    assert "model.status" in judge(packed, feeds)
+
+    done = cli.run(*command, "--keep", "poses")
+    assert (done.code, "no output 'poses' to keep; did you mean 'pose'?" in done.err) == (2, True)

@@ -44,7 +44,7 @@ INTERNAL = {
     "Contract": {"parts", "spaces", "overridden"},
     "Draft": {"set_part", "is_packed", "problems", "warnings", "ruled_out", "offer", "offers"},
     "Limits": {"check", "error", "from_environment"},
-    "Policy": {"compile_rows", "export_rows", "facts", "model", "one_row", "refuse_faults", "unranked"},
+    "Policy": {"compile_rows", "facts", "many_rows", "model", "one_row", "refuse_faults", "unranked"},
     "Result": {"from_episodes"},
 }
 GIVEN_BY_US = {"Aggregate", "Binding", "Difference", "Draft", "Interval", "Part", "Policy", "Result"}
@@ -115,10 +115,10 @@ def python_sections():
         for name, thing in things.items():
             if inspect.isfunction(thing) or (inspect.isclass(thing) and not typing.get_origin(thing)):
                 yield from entry(name, thing)
-                answer = getattr(thing, "__annotations__", {}).get("return")
-                answer = next(iter(typing.get_args(answer)), answer)  # what a generator yields
-                if dataclasses.is_dataclass(answer) and answer not in things.values():
-                    yield from entry(answer.__name__, answer, made_by_users=False)
+                returned = getattr(thing, "__annotations__", {}).get("return")
+                for answer in typing.get_args(returned) or [returned]:  # what a generator yields, or either
+                    if dataclasses.is_dataclass(answer) and answer not in things.values():
+                        yield from entry(answer.__name__, answer, made_by_users=False)
 
 
 def json_keys(folder):
