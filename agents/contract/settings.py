@@ -177,7 +177,8 @@ def _part(contract: Contract, key: str, section: str, name: str) -> Part:
         raise ContractError(f"{key!r} is no setting, as there is no section {section!r}; {close}")
     common += ["joints.model", "joints.env", "network.activation"]
     common += [f"robot.{field}" for field in contract.robot.__struct_fields__]
-    raise ContractError(f"{key!r} is no setting; {did_you_mean(key, common)}")
+    meant = next((each for each in common if each.endswith(f".{key}")), key)  # its section was left out
+    raise ContractError(f"{key!r} is no setting; {did_you_mean(meant, common)}")
 
 
 def _convert(key: str, value: Any, kind: Any) -> Any:

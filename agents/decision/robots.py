@@ -4,7 +4,6 @@ It is all float32, for processors that have nothing wider, and every state start
 """
 
 import math
-from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
@@ -27,9 +26,7 @@ class Controller:
 
     def __init__(self, sensors: Observations, contract: Contract) -> None:
         self.builder, self.states, self.contract = sensors.builder, sensors.states, contract
-        self.sensor: Callable[[str], ir.Value] = lambda key: self.builder.join(
-            [sensors.leaf(key)], np.float32
-        )
+        self.sensors = sensors
         self.robot, self.terms = contract.robot, terms_of(contract)
         self.driven, self.joints = contract.joints.model or (), contract.joints.env or ()
         self.pose = by_joint(contract, "default_pose")
@@ -37,6 +34,8 @@ class Controller:
     def observation(self) -> ir.Value:
         """The terms with their histories."""
         frame = [self._scaled(name, term, self._term(name, term)) for name, term in self.terms.items()]
+        if not self.sensors.inputs:  # a gait that senses nothing still has to be called with something
+            self.sensors.leaf(next(iter(self.sensors.leaves)))
         return self._with_history(self.builder.join(frame, np.float32))
 
     def targets(self, decoded: Decoded) -> Decoded:
@@ -60,15 +59,18 @@ class Controller:
         assert self.contract.action_space is not None
         return Decoded(builder.cast(value, np.dtype(self.contract.action_space.dtype)), decoded.own)
 
+    def _sensor(self, key: str) -> ir.Value:
+        return self.builder.join([self.sensors.leaf(key)], np.float32)
+
     def _term(self, name: str, term: Term) -> ir.Value:
         builder = self.builder
         if term.sensor is not None:
-            return self.sensor(term.sensor)
+            return self._sensor(term.sensor)
         if name == "last_action":
             return self.states.add("robot.last_action", np.float32, (len(self.driven),))
         if name == "phase":
             return self._phase(term)
-        value = self.sensor(str(TERMS[name][0]))
+        value = self._sensor(str(TERMS[name][0]))
         if name == "projected_gravity":
             return self._gravity(value)
         if name in ("joint_pos", "joint_vel"):
@@ -111,7 +113,7 @@ class Controller:
         value = builder.join(waves, np.float32)
         if not term.standing:
             return value
-        command = self.sensor("command")
+        command = self._sensor("command")
         squared = builder.op("ReduceSum", builder.op("Mul", command, command), keepdims=1)
         stands = builder.op("Less", squared, min(term.standing * abs(term.standing), 1e38))
         return builder.op("Where", stands, builder.numbers(term.standing_value or 0, value), value)

@@ -6,6 +6,7 @@ from policyrunner.agents.contract import Contract, Reason
 from policyrunner.agents.contract.draft import BY_FILE, setting
 from policyrunner.agents.inference.names import suggests
 from policyrunner.agents.robots.description import sensor_sizes
+from policyrunner.agents.robots.metadata import named_joints
 from policyrunner.agents.robots.settling import RobotDraft
 from policyrunner.agents.robots.terms import (
     PER_JOINT,
@@ -40,6 +41,7 @@ def settle_terms(draft: RobotDraft, policy: Policy, stated: Contract) -> None:
         draft.refuse("robot.terms", f"{draft.origin('robot.terms')} repeats a term; name each once")
     for name in stated.terms.keys() & contract.terms.keys() - set(names):
         draft.refuse(f"terms.{name}", f"terms.{name} is not among robot.terms; {did_you_mean(name, names)}")
+    _observe_passive_joints(draft, policy, size)
     for name in names:
         _size_term(draft, name)
     if len(draft.problems) > before:
@@ -75,6 +77,17 @@ def _input_size(policy: Policy, stated: Contract) -> int | None:
 
     sizes = [(rank(spec.name), math.prod(spec.at(1)) if spec.is_sized else 0) for spec in specs]
     return max(sizes, default=((), 0))[1] or None
+
+
+def _observe_passive_joints(draft: RobotDraft, policy: Policy, size: int | None) -> None:
+    """A network may see joints that it does not drive, which only its input's size can show."""
+    named, driven = named_joints(policy.metadata, draft.facts.body), draft.get("joints.model")
+    names = draft.contract.robot.terms or ()
+    if len(named) > len(driven) and size and set(names) <= TERMS.keys():
+        widths = {"joint_pos": len(named), "joint_vel": len(named), "last_action": len(driven), "phase": 2}
+        if size % sum(widths.get(name, 3) for name in names) == 0:
+            for name in {"joint_pos", "joint_vel"}.intersection(names):
+                draft.set(f"terms.{name}.joints", named, "the model's input has room for the passive joints")
 
 
 def _size_term(draft: RobotDraft, name: str) -> None:

@@ -91,6 +91,11 @@ class RobotFacts:
         """The files of settings that were read."""
         return [file for file in (self.settings, *self.beside.values()) if file]
 
+    @property
+    def paths(self) -> list[Path]:
+        """Those and the MJCF, which no output may replace."""
+        return [Path(self.body.name), *(file.path for file in self.files)]
+
 
 def facts_of(env: Any) -> RobotFacts | None:
     """The facts of a robot's env, under any wrappers, or of the first in a `SyncVectorEnv`."""

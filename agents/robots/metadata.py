@@ -15,10 +15,19 @@ def listed(metadata: Mapping[str, str], key: str) -> tuple[str, ...]:
     return tuple(name for entry in entries if (name := entry.strip().strip("\"'")))
 
 
+def named_joints(metadata: Mapping[str, str], body: Body) -> tuple[str, ...]:
+    """The joints that the metadata lists. A scene puts "robot/" ahead of the names of what it attaches."""
+    by_stem = {joint.rpartition("/")[2]: joint for joint in body.joints}
+    names = listed(metadata, "joint_names")
+    return tuple(
+        name if name in body.joints else by_stem.get(name.rpartition("/")[2], name) for name in names
+    )
+
+
 def from_metadata(metadata: Mapping[str, str], body: Body) -> Declaration:
     """What the metadata of mjlab's exporter says, and of others that use its keys."""
     found = Declaration("the file's metadata")
-    names, terms = listed(metadata, "joint_names"), listed(metadata, "observation_names")
+    names, terms = named_joints(metadata, body), listed(metadata, "observation_names")
     found.refuse_tracking([*listed(metadata, "command_names"), *terms])
     keys = {
         "action_scale": "action_scale",

@@ -15,11 +15,12 @@ from policyrunner.agents.robots.description import Body, Numbers
 from policyrunner.policies.support.extras import require
 from policyrunner.policies.support.files import PathLike, as_path, read_bytes
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import FileError
+from policyrunner.tensors.errors import FileError, UsageError
 
 _EVERY_BIT = 2**31 - 1
 _UPRIGHT = 0.9  # the cosine of the most that a keyframe's base may lean
 _FOOT_HEIGHT = 0.02  # bodies within this of the lowest are feet
+_LEAST_FLOOR = 1.0  # half its width; anything smaller stands on the floor
 _NO_BOUND = 1e38
 
 
@@ -29,7 +30,15 @@ def is_mjcf(env: object) -> bool:
 
 
 def import_mujoco() -> Any:
-    return require("mujoco", "robots", "a robot from an MJCF file")
+    try:
+        return require("mujoco", "robots", "a robot from an MJCF file")
+    except (AttributeError, OSError, RuntimeError) as error:  # how it meets a renderer that is not there
+        if not (chosen := os.environ.get("MUJOCO_GL")):
+            raise
+        raise UsageError(
+            f"MuJoCo cannot start with MUJOCO_GL={chosen} ({error}); unset that, or install its library, "
+            "as with `apt-get install libosmesa6` for osmesa or `apt-get install libegl1` for egl"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -206,7 +215,10 @@ class _Spec:
         spec, mujoco = self.spec, self.mujoco
         paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
         fixed = [geom for geom in spec.geoms if not self._moves(geom.parent)]
-        if any(geom.contype or geom.conaffinity or geom.name in paired for geom in fixed):
+        kinds = mujoco.mjtGeom
+        grounds = kinds.mjGEOM_PLANE, kinds.mjGEOM_HFIELD, kinds.mjGEOM_MESH
+        wide = [geom for geom in fixed if geom.type in grounds or min(geom.size[:2]) >= _LEAST_FLOOR]
+        if any(geom.contype or geom.conaffinity or geom.name in paired for geom in wide):
             return
         # A robot's own file may name, in pairs and sensors, the floor that its scene would add.
         name = "floor" if all(geom.name != "floor" for geom in spec.geoms) else ""
@@ -230,12 +242,20 @@ class _Spec:
         solid = (model.geom_contype | model.geom_conaffinity).astype(bool)
         solid[[*model.pair_geom1, *model.pair_geom2]] = True
         standing = set(model.body_weldid[model.geom_bodyid[solid]])
-        feet = [body for body in bodies[heights < heights.min() + _FOOT_HEIGHT] if self.bare]
+        feet = bodies[heights < heights.min() + _FOOT_HEIGHT]
         names = [model.body(body).name for body in feet if model.body_weldid[body] not in standing]
         if lost := [name for name in names if name in self.bare]:
             raise FileError(
                 f"{self.name}: the robot has no feet, as {_listed(lost)} could collide only through meshes "
                 f"that are missing; {self.remedy}, or give the feet spheres, capsules or boxes"
+            )
+        up, boxes = data.geom_xmat[:, 6:], model.geom_aabb
+        bottoms = data.geom_xpos[:, 2] + (up * boxes[:, :3] - np.abs(up) * boxes[:, 3:]).sum(axis=1)
+        bottoms = bottoms[solid & (model.body_rootid[model.geom_bodyid] == base)]
+        if len(names) == len(feet) and not (bottoms < heights.min()).any():
+            raise FileError(
+                f"{self.name}: the robot has no feet, as {_listed(names)} cannot collide; give them spheres, "
+                "capsules or boxes with a contype or a conaffinity"
             )
 
     def fit_servos(self, servos: "list[_Servo]") -> None:

@@ -83,9 +83,11 @@ def check_command(
 
     policy = options.read_policy(model, shared)
     inputs = options.input_files(shared, policy)
+    source = options.pop_source(policy, env, shared)
+    if source and source.robot_facts:
+        inputs += source.robot_facts.paths
     if write_contract:
         check_output(write_contract, inputs)
-    source = options.pop_source(policy, env, shared)
     report = pr.check(policy, source, **shared)
     yield report
     if write_contract:

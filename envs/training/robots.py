@@ -124,6 +124,10 @@ def _factory(mjcf: Mjcf, player: Any, contract: ContractLike, arguments: Mapping
     limp = Servos(body.joints, USUAL_RATE, zeros, zeros, body.rest or zeros)
     sensors = [*conditions.sensors, *extra_sensors(policy, draft)]
     if isinstance(player, Agent):
+        if stated.joints.env not in (None, body.joints):
+            draft.refuse(
+                "joints", f"it was made for other joints than {body.name} has; give the model instead"
+            )
         if draft.problems:
             raise MismatchError(player.policy.name, draft.problems.values())
         if (rate := stated.robot.rate) not in (None, draft.contract.robot.rate):

@@ -21,8 +21,8 @@ from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import loaded, source_for
 from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
-from policyrunner.evaluation.diagnose.hypotheses import Cause, Hypothesis, hypotheses, offered
-from policyrunner.evaluation.diagnose.robots import robot_hypotheses
+from policyrunner.evaluation.diagnose.hypotheses import ROBOT_CAUSES, Cause, Hypothesis, hypotheses, offered
+from policyrunner.evaluation.diagnose.robots import in_pairs, robot_hypotheses
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.running import Job, run_job
 from policyrunner.evaluation.statistics.intervals import figure
@@ -82,8 +82,16 @@ class Diagnosis:
     @property
     def best(self) -> Trial | None:
         """The best of the changes that are better beyond chance, or None if nothing helps."""
-        better = (trial for trial in self.trials if trial.verdict == "better")
-        return next((trial for trial in better if not _is_tuning(trial)), None)
+        return next(filter(self._helps, self.trials), None)
+
+    def _helps(self, trial: Trial) -> bool:
+        """A robot's episodes are so alike that a few show a slip, and the least gain is beyond chance."""
+        if trial.cause not in ROBOT_CAUSES:
+            return trial.verdict == "better"
+        least = _LEAST_SLIP * trial.result.mean
+        is_sure = trial.verdict == "better" or (trial.interval is not None and trial.interval[0] > least)
+        is_rescued = self.baseline.success_rate == 0 and trial.result.success_rate == 1
+        return trial.result.success_rate != 0 and trial.difference > least and (is_sure or is_rescued)
 
     def to_dict(self) -> dict[str, Any]:
         """The diagnosis as plain data."""
@@ -118,6 +126,11 @@ class Diagnosis:
         if self.baseline_advice:
             advice = self.trials[0].advice if self.trials else self.baseline_advice
             return f"The model is ambiguous, and no reading is better beyond chance. The best:\n  {advice}"
+        if self.baseline.success_rate == 0 and any(trial.cause in ROBOT_CAUSES for trial in self.trials):
+            return (
+                "The robot falls, and no trial keeps it up beyond chance. Compare what `check` shows with "
+                "training: the terms' order, the joints, the default pose and the gains."
+            )
         if tuned := next((trial for trial in self.trials if trial.verdict == "better"), None):
             return f"Nothing to change: to {tuned.name} gains a little, but a slip would cost far more."
         unsure = [t.name for t in self.trials if t.difference > 0 and t.verdict != "better"]
@@ -126,11 +139,6 @@ class Diagnosis:
             f"Nothing to change: no trial beats the policy as given beyond chance.{more}\n"
             "If it scored higher in training, check the env's version, arguments and wrappers."
         )
-
-
-def _is_tuning(trial: Trial) -> bool:
-    """A robot's episodes are so alike that the least gain is beyond chance, even from a wrong scale."""
-    return trial.cause in ("scales", "phase", "pose") and trial.difference < _LEAST_SLIP * trial.result.mean
 
 
 def diagnose(
@@ -175,9 +183,10 @@ def diagnose(
     with diverting_warnings():
         offers = experiment.offers(experiment.agent)
         contract, robot = experiment.agent.contract, source.robot_facts
-        slips = robot_hypotheses(contract, robot.body) if robot and contract.robot.terms else ()
+        slips = list(robot_hypotheses(contract, robot.body)) if robot and contract.robot.terms else []
         for hypothesis in [*slips, *hypotheses(experiment.agent), *map(offered, offers)]:
             experiment.play(hypothesis)
+        experiment.play_if_all_fall(in_pairs(slips))
         estimated = None if robot else experiment.play_estimated()
     return Diagnosis(experiment.baseline, experiment.ranked(), experiment.skipped, estimated)
 
@@ -260,6 +269,13 @@ class _Experiment:
             self.skipped[hypothesis.name] = str(error)
             return error
         return agent
+
+    def play_if_all_fall(self, hypotheses: Iterable[Hypothesis]) -> None:
+        """Many more changes, of which those are kept that keep a robot up. The others end at once."""
+        if not any(result.success_rate for result in (self.baseline, *self.played.values())):
+            for hypothesis in hypotheses:
+                if isinstance(self.play(hypothesis), Agent) and not self.played[hypothesis].success_rate:
+                    del self.played[hypothesis]
 
     def play_estimated(self) -> dict[str, Any] | None:
         try:

@@ -31,7 +31,9 @@ Cause = Literal[
     "pose",
 ]
 
-_ROBOT_CAUSES: dict[str, Cause] = {
+ROBOT_CAUSES = ("joint order", "history layout", "scales", "phase", "pose")
+
+_CAUSE_OF_SETTING: dict[str, Cause] = {
     "joints.model": "joint order",
     "robot.history_layout": "history layout",
     "robot.keyframe": "pose",
@@ -86,7 +88,7 @@ def offered(offer: Offer) -> Hypothesis:
     fields = {setting.partition("=")[0].rpartition(".")[2] for setting in offer.settings}
     if offer.part.startswith("network"):
         return setting_hypothesis("network", f"assume that {offer.words}", *offer.settings)
-    if cause := _ROBOT_CAUSES.get(offer.settings[0].partition("=")[0]):
+    if cause := _CAUSE_OF_SETTING.get(offer.settings[0].partition("=")[0]):
         return setting_hypothesis(cause, f"assume that {offer.words}", *offer.settings)
     if offer.part.startswith("action"):
         cause = "output" if fields <= {"output", "further_outputs"} else "decoding"

@@ -22,7 +22,7 @@ _SCALES: dict[str, Mapping[str, Any]] = {
         "command": (2, 2, 0.25),
         "joint_vel": 0.05,
     },
-    "the scales of Unitree's Isaac Lab tasks": {"base_ang_vel": 0.2, "joint_vel": 0.05},
+    "Unitree's scales for Isaac Lab": {"base_ang_vel": 0.2, "joint_vel": 0.05},
 }
 _SCALED = (
     "base_lin_vel",
@@ -53,6 +53,12 @@ def robot_hypotheses(contract: Contract, body: Body) -> Iterator[Hypothesis]:
     yield from _phases(contract)
 
 
+def in_pairs(slips: list[Hypothesis]) -> Iterator[Hypothesis]:
+    """Each joint order with each history layout, either of which fells a robot by itself."""
+    orders, layouts = ([s for s in slips if s.cause == cause] for cause in ("joint order", "history layout"))
+    return itertools.starmap(Hypothesis.followed_by, itertools.product(orders, layouts))
+
+
 def _change(cause: Cause, name: str, settings: Mapping[str, Any]) -> Hypothesis:
     def text(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
@@ -76,13 +82,13 @@ def _orders(body: Body, now: tuple[str, ...]) -> dict[tuple[str, ...], str]:
             limbs.append([])
         limbs[-1].append(name)
     named = {
-        "the MJCF's": body.joints,
-        "that of the MJCF's bodies": body.tree,
-        "breadth first, as in Isaac Lab": sorted(body.tree, key=depth),
-        "breadth first, and by name": sorted(sorted(body.tree), key=depth),
-        "limbs by name, as in Isaac Gym": list(itertools.chain(*sorted(limbs))),
-        "alphabetical": sorted(body.tree),
-        "left and right swapped": list(map(_mirrored, now)),
+        "of the MJCF": body.joints,
+        "of the bodies": body.tree,
+        "of Isaac Lab": sorted(body.tree, key=depth),
+        "by depth and name": sorted(sorted(body.tree), key=depth),
+        "of Isaac Gym": list(itertools.chain(*sorted(limbs))),
+        "by name": sorted(body.tree),
+        "mirrored": list(map(_mirrored, now)),
     }
     orders: dict[tuple[str, ...], str] = {}
     for words, joints in named.items():
@@ -99,14 +105,15 @@ def _joint_orders(contract: Contract, body: Body) -> Iterator[Hypothesis]:
     lists = {name: value for name, value in lists.items() if len(set(value)) > 1}
     fixed = [name for name in lists if name in (robot.mjcf_order or ())]
     for order, words in _orders(body, now).items():
-        name, chosen = f"change the joint order to {words}", {"joints.model": order}
+        name, chosen = f"use the joint order {words}", {"joints.model": order}
         yield _change("joint order", name, chosen)
         if now == body.joints and len(fixed) < len(lists):
-            kept = {"robot.mjcf_order": list(lists)}
-            yield _change("joint order", f"{name}, leaving gains and pose", chosen | kept)
+            kept = {"robot.mjcf_order": list(dict.fromkeys([*(robot.mjcf_order or ()), *lists]))}
+            yield _change("joint order", f"{name}, same pose", chosen | kept)
         if now == body.joints and "default_pose" in fixed and robot.keyframe is None:
-            moved = {f"robot.{each}": lists[each] for each in fixed}
-            yield _change("joint order", f"{name}, moving gains and pose", chosen | moved)
+            moved: dict[str, Any] = {f"robot.{each}": lists[each] for each in fixed}
+            moved["robot.mjcf_order"] = tuple(each for each in robot.mjcf_order or () if each not in fixed)
+            yield _change("joint order", f"{name}, new pose", chosen | moved)
 
 
 def _histories(contract: Contract) -> Iterator[Hypothesis]:
@@ -119,9 +126,7 @@ def _histories(contract: Contract) -> Iterator[Hypothesis]:
         if changed := {
             key: value for key, value in zip(now, (layout, newest), strict=True) if value != now[key]
         }:
-            name = (
-                f"change the history layout to {layout} by {layout}, {'newest' if newest else 'oldest'} first"
-            )
+            name = f"use the history layout by {layout}, {'newest' if newest else 'oldest'} first"
             yield _change("history layout", name, changed)
 
 

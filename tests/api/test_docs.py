@@ -14,7 +14,7 @@ from policyrunner.policies.errors import MissingExtraError
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
-OPTIONAL = {"pettingzoo", "envpool", "ale_py", "pandas", "ray", "pygame", "imageio_ffmpeg"}
+OPTIONAL = {"pettingzoo", "envpool", "ale_py", "pandas", "ray", "pygame", "imageio_ffmpeg", "mujoco"}
 LAYERS = ["tensors", "policies", "agents", "envs", "evaluation"]
 
 

@@ -1,0 +1,33 @@
+"""The corpus's robots and the bundled one, each for 20 s on ten seeds at a command of 0.5 m/s."""
+
+import importlib.util
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import policyrunner as pr
+from benchmarks.timing import Row, Skip
+from tests.support import corpus, robots
+
+
+def rows() -> Iterator[Row]:
+    if not corpus.ROOT.is_dir() or not importlib.util.find_spec("mujoco"):
+        raise Skip("it needs the corpus, and the extra `robots`")
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
+        warnings.simplefilter("ignore", pr.PolicyRunnerWarning)
+        cases = {name: robots.published(name, Path(scratch)) for name in robots.PUBLISHED}
+        cases["pup"] = robots.POLICY, robots.MJCF, {"settings": robots.SETTINGS}
+        for name, (policy, mjcf, arguments) in cases.items():
+            result = pr.evaluate(policy, mjcf, 10, env_kwargs=arguments | {"command": (0.5, 0, 0)})
+            speeds = result.info["forward_speed"]
+            walks = [up and 0.35 <= speed <= 0.65 for up, speed in zip(result.successes, speeds, strict=True)]
+            detail = f"{min(speeds):.3f} to {max(speeds):.3f} m/s, return {result.mean:.1f}"
+            yield Row(
+                f"episodes of {name} that stay up at 0.35 to 0.65 m/s",
+                "",
+                sum(walks),
+                10,
+                unit="",
+                detail=detail,
+            )

@@ -1,0 +1,155 @@
+"""An MJCF file as the env of each command."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+import policyrunner as pr
+from policyrunner.evaluation.diagnose.robots import robot_hypotheses
+from policyrunner.evaluation.report.replay import replay_command
+from tests.envs.robots.test_controller import ROBOT, agent_for, assert_drives_as_trained
+from tests.evaluation.sweeps.plans import write_plan
+from tests.support.cli import run
+from tests.support.robots import (
+    JOINTS,
+    MJCF,
+    ORDER,
+    POLICY,
+    PUBLISHED,
+    SERVOS,
+    SETTINGS,
+    deploy,
+    mjcf,
+    published,
+    run_folder,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
+
+BRIEF = {"duration": 0.3, "settings": str(SETTINGS)}
+
+
+def test_eval_reports_the_walk_and_its_command_repeats_it(tmp_path):
+    arguments = [
+        "--env-kwarg",
+        "command=(0.5, 0, 0)",
+        "--env-kwarg",
+        "duration=2",
+        "--set",
+        "robot.damping=0.45",
+    ]
+    assert (
+        "forward_speed: mean 0.4"
+        in run(
+            "eval", run_folder(tmp_path), "--env", MJCF, *arguments, "-n", 1, "-o", tmp_path / "r.json"
+        ).out
+    )
+    result = pr.Result.load(tmp_path / "r.json")
+    again = run(*shlex.split(replay_command(result.provenance))[1:], "-n", 1, "--json")
+    assert json.loads(again.out)["mean"] == result.mean
+
+
+def test_episodes_repeat_on_any_lanes_and_workers_and_for_a_ready_agent():
+    arguments = BRIEF | {"push": 0.3, "push_interval": 0.1, "latency": 0.01}
+    plain = pr.evaluate(POLICY, MJCF, 4, env_kwargs=arguments).returns.tolist()
+    assert len(set(plain)) == 4
+    for options in ({"lanes": 1, "reuse_envs": True}, {"workers": 2}):
+        assert pr.evaluate(POLICY, MJCF, 4, env_kwargs=arguments, **options).returns.tolist() == plain
+    agent = pr.Agent(POLICY, MJCF, contract=arguments.pop("settings"))
+    assert pr.evaluate(agent, MJCF, 4, env_kwargs=arguments).returns.tolist() == plain
+
+
+def test_a_ready_agent_is_refused_by_a_robot_with_another_order(tmp_path):
+    swapped = mjcf(tmp_path, '(<motor joint="front_left_hip"/>)(.*)</actuator>', r"\2\1</actuator>")
+    with pytest.raises(pr.PolicyRunnerError, match="made for other joints"):
+        pr.evaluate(pr.Agent(POLICY, MJCF, contract=SETTINGS, backend="numpy"), swapped)
+
+
+def test_compared_policies_each_get_their_own_gains(tmp_path):
+    firm, soft = run_folder(tmp_path / "firm"), run_folder(tmp_path / "soft", deploy(stiffness=[3] * 8))
+    options = {"env_kwargs": {"duration": 0.5}, "backend": "numpy"}
+    (found,) = pr.compare(firm, soft, MJCF, 2, **options).candidates
+    assert found.result.mean == pr.evaluate(soft, MJCF, 2, **options).mean
+    assert found.difference < 0
+
+
+def test_verify_takes_the_robots_observations():
+    found = pr.verify(POLICY, MJCF, samples=8, env_kwargs=BRIEF, backends=["numpy"])
+    assert found.ok
+    assert "observations of" in str(found)
+
+
+def test_a_sweep_follows_what_the_files_hold(tmp_path):
+    run_folder(tmp_path / "run")
+    (tmp_path / "scene.xml").write_text('<mujoco><include file="robot.xml"/></mujoco>')
+    (tmp_path / "more.toml").write_text("robot.damping = 0.4")
+    env = {"id": "scene.xml", "kwargs": {"duration": 0.1, "settings": "more.toml"}}
+    mjcf(tmp_path)
+
+    def sweep(folder=tmp_path):
+        plan = write_plan(folder, models="run/exported/*.onnx", envs=[env], episodes=1, rescore=0)
+        standings = pr.sweep(plan, workers=1)
+        assert not standings.failures
+        return standings.played
+
+    assert [sweep(), sweep()] == [1, 0]
+    assert sweep(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-moved"))) == 0
+    mjcf(tmp_path, 'mass="2.1"', 'mass="2.2"')
+    assert sweep() == 1
+    run_folder(tmp_path / "run", deploy(joint_ids_map=list(range(8))))
+    assert sweep() == 1
+    (tmp_path / "more.toml").write_text("robot.damping = 0.5")
+    assert sweep() == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "cause", "remedy"),
+    [
+        (deploy(joint_ids_map=list(range(8))), "joint order", "of Isaac Lab"),
+        (
+            deploy(observations=deploy()["observations"] | {"use_gym_history": True}),
+            "history layout",
+            "by term",
+        ),
+    ],
+)
+def test_diagnose_names_a_planted_slip(tmp_path, config, cause, remedy):
+    options = {"env_kwargs": {"duration": 0.7}, "backend": "numpy"}
+    planted = run_folder(tmp_path, config)
+    best = pr.diagnose(planted, MJCF, 4, **options).best
+    assert (best.cause, remedy in best.name) == (cause, True)
+    right = pr.evaluate(POLICY, MJCF, 4, contract=SETTINGS, **options)
+    repaired = pr.evaluate(planted, MJCF, 4, **options, **best.options)
+    assert repaired.mean == best.result.mean == pytest.approx(right.mean, rel=0.03)
+
+
+def test_diagnose_has_the_way_back_from_each_slip():
+    """Without playing: one of its trials is the agent as it was trained."""
+    by_mjcf = {"joints.model": JOINTS, "robot.default_pose": SERVOS["default_pose"]}
+    for slip, name in [
+        (by_mjcf, "of Isaac Lab, same pose"),
+        (
+            {"joints.model": JOINTS, "robot.mjcf_order": "default_pose"},
+            "of Isaac Lab, new pose",
+        ),
+        ({"joints.model": [JOINTS[place ^ 2] for place in ORDER]}, "of Isaac Lab"),
+        ({"robot.newest_first": True}, "by term, oldest first"),
+        ({"robot.action_scale": 1}, "scale the action by 0.25"),
+        ({"terms.phase.cosine_first": True}, "swap the phase's sines and cosines"),
+    ]:
+        slips = robot_hypotheses(agent_for(POLICY, [SETTINGS, slip]).contract, ROBOT.body)
+        (remedy,) = (each for each in slips if each.name.endswith(name))
+        assert_drives_as_trained(agent_for(POLICY, [SETTINGS, slip, *remedy.settings]))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_robots_set_off(name, tmp_path):
+    """`python -m benchmarks robots` plays them in full."""
+    policy, scene, arguments = published(name, tmp_path)
+    result = pr.evaluate(
+        policy, scene, 1, env_kwargs=arguments | {"command": (0.5, 0, 0), "duration": 2.5}, backend="numpy"
+    )
+    assert result.success_rate == 1
+    assert 0.35 < result.info["forward_speed"][0] < 0.65
