@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -56,17 +57,72 @@ def layers(widths: tuple[int, ...], activation: str) -> onnx.ModelProto:
     return _model(f"(float[N, {widths[0]}] obs) => (float[N, {widths[-1]}] out)", lines, weights)
 
 
-def atari_cnn() -> onnx.ModelProto:
-    """The DQN network: four stacked 84 × 84 frames, three convolutions and 512 hidden units."""
-    weights = _layer("1", 32, 4, 8, 8) | _layer("2", 64, 32, 4, 4) | _layer("3", 64, 64, 3, 3)
-    weights |= _layer("4", 512, 3136) | _layer("5", 6, 512)
-    lines = [
-        "z1 = Conv<strides=[4, 4]>(obs, w1, b1) h1 = Relu(z1)",
-        "z2 = Conv<strides=[2, 2]>(h1, w2, b2) h2 = Relu(z2)",
-        "z3 = Conv(h2, w3, b3) h3 = Relu(z3) flat = Flatten(h3)",
-        "z4 = Gemm<transB=1>(flat, w4, b4) h4 = Relu(z4) out = Gemm<transB=1>(h4, w5, b5)",
-    ]
-    return _model("(float[N, 4, 84, 84] obs) => (float[N, 6] out)", lines, weights)
+class _Stack:
+    """A convolutional network under construction, from `obs` to `out`."""
+
+    def __init__(self, channels: int, side: int) -> None:
+        self.signature = f"float[N, {channels}, {side}, {side}] obs"
+        self.channels, self.side, self.x = channels, side, "obs"
+        self.lines: list[str] = []
+        self.weights: dict[str, Array] = {}
+
+    def add(self, operator: str, *more: str) -> str:
+        self.lines.append(f"x{len(self.lines)} = {operator}({', '.join([self.x, *more])})")
+        self.x = f"x{len(self.lines) - 1}"
+        return self.x
+
+    def _layer(self, operator: str, *shape: int) -> None:
+        self.weights |= (weights := _layer(str(len(self.lines)), *shape))
+        self.add(operator, *weights)
+
+    def conv(self, channels: int, kernel: int, stride: int = 1, pad: int = 0) -> None:
+        self._layer(
+            f"Conv<strides={[stride] * 2}, pads={[pad] * 4}>", channels, self.channels, kernel, kernel
+        )
+        self.channels, self.side = channels, (self.side + 2 * pad - kernel) // stride + 1
+
+    def head(self, hidden: int, actions: int) -> onnx.ModelProto:
+        self.add("Flatten")
+        self._layer("Gemm<transB=1>", hidden, self.channels * self.side**2)
+        self.add("Relu")
+        self._layer("Gemm<transB=1>", actions, hidden)
+        self.lines[-1] = self.lines[-1].replace(self.x, "out", 1)
+        return _model(f"({self.signature}) => (float[N, {actions}] out)", self.lines, self.weights)
+
+
+def _plain_cnn(stack: _Stack, convolutions: list[tuple[int, int, int]], *head: int) -> onnx.ModelProto:
+    for layer in convolutions:
+        stack.conv(*layer)
+        stack.add("Relu")
+    return stack.head(*head)
+
+
+def _impala() -> onnx.ModelProto:
+    stack = _Stack(3, 64)
+    for channels in (16, 32, 32):
+        stack.conv(channels, 3, pad=1)
+        stack.add("MaxPool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]>")
+        stack.side //= 2
+        for _ in range(2):
+            skipped = stack.x
+            for _ in range(2):
+                stack.add("Relu")
+                stack.conv(channels, 3, pad=1)
+            stack.add("Add", skipped)
+    stack.add("Relu")
+    return stack.head(256, 15)
+
+
+CONVOLUTIONAL = {
+    "grid": lambda: _plain_cnn(_Stack(3, 7), [(16, 2, 1), (32, 2, 1), (64, 2, 1)], 128, 7),
+    "nature": lambda: _plain_cnn(_Stack(4, 84), [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512, 6),
+    "impala": _impala,
+}
+
+
+def network(name: str) -> onnx.ModelProto:
+    """One of `DENSE` or of `CONVOLUTIONAL`."""
+    return dense(name) if name in DENSE else CONVOLUTIONAL[name]()
 
 
 def lstm(inputs: int = 48, hidden: int = 256, actions: int = 12) -> onnx.ModelProto:
@@ -138,3 +194,22 @@ def io_binding(session: onnxruntime.InferenceSession, feeds: dict[str, Array]) -
     call = functools.partial(session.run_with_iobinding, binding)
     call.arrays = feeds, results  # the binding only borrows their memory
     return call
+
+
+def openvino(model: onnx.ModelProto, feeds: dict[str, Array]) -> Call:
+    """OpenVINO at its quickest: in float32 on one thread, compiled for these shapes, and copying nothing."""
+    sys.modules["openvino.tools"] = None  # its converter sends telemetry
+    try:
+        import openvino as ov
+    except ImportError:
+        raise Skip("it needs `pip install --no-deps openvino`") from None
+    core = ov.Core()
+    graph = core.read_model(model.SerializeToString())
+    graph.reshape({name: list(array.shape) for name, array in feeds.items()})
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    request = core.compile_model(graph, "CPU", options).create_infer_request()
+    for result, expected in zip(
+        request.infer(feeds).values(), session_of(model).run(None, feeds), strict=True
+    ):
+        np.testing.assert_allclose(result, expected, atol=1e-4)
+    return functools.partial(ov._pyopenvino.InferRequest.infer, request, {}, True, False)

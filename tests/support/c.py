@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ int main(void) {
 
 def need(*programs):
     """Skip without these programs, except where `.ci/run` has installed them all."""
+    if sys.platform != "linux":
+        pytest.skip("these are the options and emulators of Linux")
     if missing := [program for program in programs if not shutil.which(program)]:
         absent = pytest.fail if os.environ.get("POLICYRUNNER_TOOLCHAINS") else pytest.skip
         absent(f"{missing[0]} is not installed")
