@@ -7,7 +7,7 @@ from policyrunner.envs.batches import Batch
 from policyrunner.envs.lanes.base import Outcome
 from policyrunner.envs.lanes.single import LaneEnvs, SingleLanes
 
-_DECISIONS_PER_LOAD = 100  # loading an Atari game, over what a decision of the DQN network costs at any batch
+_DECISIONS_PER_LOAD = 80  # a load of an Atari game, over the part of a decision that no batch size changes
 
 
 class GrowingLanes(SingleLanes):

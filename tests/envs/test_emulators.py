@@ -207,5 +207,8 @@ def test_lanes_come_into_play_as_episodes_prove_long_and_change_no_return(monkey
 
     returns, most = play(max_steps=50)
     assert returns == expected
-    assert (play(max_steps=2)[1], most) == (1, 4)  # 40 episodes of 50 steps are worth √20 lanes
+    assert (play(max_steps=2)[1], most) == (
+        1,
+        4,
+    )  # 2,000 steps are worth √25 lanes, and fewer are left by then
     assert not isinstance(EnvSource(env).open(40, RunOptions(lanes=8), masked=False), GrowingLanes)
