@@ -31,6 +31,11 @@ def settle_robot(
         joints = stated.joints.env or stated.joints.model or ()
         facts = RobotFacts(body=Body(name="the env", joints=joints))
     draft = settle_servos(policy, by_user, facts)
+    if not facts.body.sha256:  # it is no MJCF's, but the env's own, or there is none
+        del draft.contract.reasons["joints.env"]
+        if stated.joints.env is None:
+            why = "the env names no joints, so they are in the network's order; otherwise set joints.env"
+            draft.contract.reasons["joints.env"] = Reason("assumed", why)
     contract, usual = draft.contract, robot_spaces(facts.body)
     for key, given, plain in zip(SPACES, (observed, acted), usual, strict=True):
         setattr(contract, key, next(s for s in (given, getattr(by_user, key), plain) if s is not None))

@@ -28,14 +28,19 @@ class RobotEnv(gym.Env[Any, Array]):
         command: Forward and sideways in m/s, and the turn in rad/s. It can be changed between steps.
     """
 
-    metadata: ClassVar[dict[str, Any]] = {"render_modes": ["human", "rgb_array"]}  # type: ignore[misc]
+    metadata = {"render_modes": ["human", "rgb_array"]}  # noqa: RUF012
 
     def __init__(
         self, mjcf: Mjcf, servos: Servos, conditions: Conditions, render_mode: str | None = None
     ) -> None:
         self.robot_facts = RobotFacts(body=mjcf.body, servos=servos)
         self.joint_names, self.render_mode = list(servos.joints), render_mode
-        self.metadata = {**self.metadata, "render_fps": servos.rate, "info_keys": SUMMARY}  # type: ignore[misc]
+        self.metadata = {
+            **self.metadata,
+            "render_fps": servos.rate,
+            "joint_names": self.joint_names,
+            "info_keys": SUMMARY,
+        }
         self.observation_space, self.action_space = robot_spaces(mjcf.body, conditions.sensors)
         self._mjcf, self._conditions, self._rate = mjcf, conditions, servos.rate
         self._simulation = Simulation(mjcf, servos, conditions)
@@ -45,6 +50,9 @@ class RobotEnv(gym.Env[Any, Array]):
         self._push_steps = max(1, round(conditions.push_interval * servos.rate))
         self._camera: Camera | None = None
         self._steps: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_camera": None}
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from policyrunner.agents.robots.mjcf import Mjcf, import_mujoco
+from policyrunner.agents.robots.mjcf import Mjcf
+from policyrunner.agents.robots.scenes import import_mujoco
 from policyrunner.envs.errors import EnvError, explain
 from policyrunner.tensors import Array
 
@@ -90,7 +91,8 @@ def _open(model: Any) -> tuple[Any, Any]:
             maker = importlib.import_module(f"mujoco.{chosen}")
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # GLFW only warns that it has no display
-            gl = maker.GLContext(_WIDTH, _HEIGHT)
+            # MuJoCo's class cleans up after a context that it failed to make, and prints a traceback for it.
+            gl = type("GLContext", (maker.GLContext,), {"_context": None})(_WIDTH, _HEIGHT)
         gl.make_current()
         context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
     except Exception as error:  # each OpenGL binding has its own ways to fail

@@ -3,11 +3,13 @@
 import copy
 import math
 from collections import deque
+from typing import Any
 
 import numpy as np
 
 from policyrunner.agents.robots.description import Servos
-from policyrunner.agents.robots.mjcf import Mjcf, import_mujoco, mujoco_warnings
+from policyrunner.agents.robots.mjcf import Mjcf
+from policyrunner.agents.robots.scenes import import_mujoco, mujoco_warnings
 from policyrunner.envs.errors import EnvError
 from policyrunner.envs.robots.arguments import Conditions
 from policyrunner.tensors import Array
@@ -24,13 +26,12 @@ class Simulation:
     """A copy of an MJCF's model, under some conditions, with its data."""
 
     def __init__(self, mjcf: Mjcf, servos: Servos, conditions: Conditions) -> None:
-        self.mujoco, self.mjcf, self.pose = import_mujoco(), mjcf, np.array(servos.default_pose)
+        self.mjcf, self.pose = mjcf, np.array(servos.default_pose)
         self.model = model = copy.copy(mjcf.model)
         self.data = self.mujoco.MjData(model)
         joints, free = model.actuator_trnid[:, 0], model.body_jntadr[mjcf.base]
         self.places, self.dofs = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
-        self.base_qpos = self.data.qpos[model.jnt_qposadr[free] :][:7]
-        self.base_qvel = self.data.qvel[model.jnt_dofadr[free] :][:6]
+        self.base_place, self.base_dof = int(model.jnt_qposadr[free]), int(model.jnt_dofadr[free])
         self.is_own = model.body_rootid[model.geom_bodyid] == mjcf.base
         self.sensors = conditions.sensors
         self._set_servos(servos, conditions)
@@ -49,6 +50,20 @@ class Simulation:
         ):
             self.limits = np.where(is_limited, np.clip(self.limits, *ranges.T), self.limits)
         self.place(0)
+
+    # Neither a module nor a view of the data would survive a copy.
+
+    @property
+    def mujoco(self) -> Any:
+        return import_mujoco()
+
+    @property
+    def base_qpos(self) -> Any:
+        return self.data.qpos[self.base_place : self.base_place + 7]
+
+    @property
+    def base_qvel(self) -> Any:
+        return self.data.qvel[self.base_dof : self.base_dof + 6]
 
     def _set_servos(self, servos: Servos, conditions: Conditions) -> None:
         model, kinds = self.model, self.mujoco.mjtIntegrator

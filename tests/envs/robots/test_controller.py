@@ -1,6 +1,7 @@
 """Settings from each source, and the graph that they become, against plain loops."""
 
 import runpy
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -375,6 +376,14 @@ def test_a_damaged_deploy_yaml_gives_an_agent_or_one_of_our_errors(tmp_path, dat
     except pr.PolicyRunnerError:
         return
     assert targets.shape == (8,)
+
+
+def test_an_env_of_ones_own_needs_only_the_sensors_and_the_joints_names():
+    made = pr.make_robot(MJCF, settings=SETTINGS)
+    own = SimpleNamespace(observation_space=made.observation_space, action_space=made.action_space)
+    assert assumed(pr.Agent(POLICY, own, contract=SETTINGS, backend="numpy")) == {"joints.env"}
+    own.metadata = made.metadata
+    assert_drives_as_trained(pr.Agent(POLICY, own, contract=SETTINGS, backend="numpy"))
 
 
 def test_an_env_without_the_policys_gains_is_refused():

@@ -1,6 +1,7 @@
 """The env, and the MJCF files that it is made from."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -40,6 +41,12 @@ def hold(env, steps, targets=STAND):
 @pytest.mark.filterwarnings("ignore:.*WARN")
 def test_gymnasiums_checker_passes():
     check_env(make(push=0.2, push_interval=0.02, sensors="acceleration"))
+
+
+def test_a_copy_goes_on_as_the_env_does():
+    hold(env := make(latency=0.03, push=1, push_interval=0.1), 3)
+    ends = [[each.step(STAND + 0.1) for _ in range(5)][-1] for each in (pickle.loads(pickle.dumps(env)), env)]
+    np.testing.assert_equal(*ends)
 
 
 def test_the_sensors_are_mujocos_own(tmp_path):
@@ -200,6 +207,15 @@ def test_the_order_is_that_of_the_actuators(tmp_path):
     env = pr.make_robot(swapped, POLICY, settings=SETTINGS, noise=0)
     assert env.joint_names == [*JOINTS[1:], JOINTS[0]]
     np.testing.assert_allclose(env.reset()[0]["joint_positions"], np.roll(STAND, -1))
+
+
+@pytest.mark.parametrize("name", ["PUP.XML", "pup.mjcf"])
+def test_a_scene_finds_its_robots_meshes_in_another_folder(tmp_path, name):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "part.obj").write_text(TETRAHEDRON)
+    mjcf(tmp_path / "parts", *MESH, *MESH_FEET)
+    (tmp_path / name).write_text('<mujoco><include file="parts/robot.xml"/></mujoco>')
+    assert hold(make(tmp_path / name), 10)[-1][-1]["is_success"]
 
 
 def test_missing_meshes_are_dropped_with_a_note(tmp_path):
