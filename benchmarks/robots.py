@@ -1,4 +1,4 @@
-"""The corpus's robots and the bundled one, each for 20 s on ten seeds at a command of 0.5 m/s."""
+"""The corpus's robots and the bundled one: 20 s on ten seeds at 0.5 m/s, and an episode driven from C."""
 
 import importlib.util
 import tempfile
@@ -30,4 +30,8 @@ def rows() -> Iterator[Row]:
                 10,
                 unit="",
                 detail=detail,
+            )
+            steps = robots.assert_c_repeats(policy, mjcf, arguments, Path(tempfile.mkdtemp(dir=scratch)))
+            yield Row(
+                f"steps of {name} that its C controller repeats to the bit", "native", steps, 1000, unit=""
             )

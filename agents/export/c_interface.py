@@ -13,6 +13,8 @@ import numpy as np
 
 from policyrunner.agents.acting.config import AgentConfig
 from policyrunner.agents.decision import Decision
+from policyrunner.agents.export.servos import SENSORS, TARGETS, c_declarations
+from policyrunner.agents.robots.description import Servos, servos_of
 from policyrunner.agents.spaces import Space, brief, leaf_name, leaves, size_of, space_to_text
 from policyrunner.policies.compiler.instructions import DType
 from policyrunner.policies.compiler.render.c import type_name
@@ -61,7 +63,7 @@ $about
 extern "C" {
 #endif
 
-/* Raw, as the env gives it. Arrays of several axes are flat, and the last axis runs fastest. */
+${robot}/* Raw, as the env gives it. Arrays of several axes are flat, and the last axis runs fastest. */
 $obs
 
 /* Final, as the env takes it. */
@@ -170,6 +172,7 @@ class Interface:
     obs: list[Member]
     action: list[Member]
     memory: list[Member]
+    servos: Servos | None = None  # of a robot
 
     def header(self, file: str, about: Sequence[str], in_state: Sequence[Member]) -> str:
         """The text, with paragraphs about the policy, and any room to work in that is part of the state."""
@@ -181,6 +184,7 @@ class Interface:
             remark = "/* Room to work in, too large for a stack. So keep the state off the stack too. */"
             state = f"{remark}\n{structure(f'{p}_work', in_state)}\n\n{state}"
         parts = {"obs": structure(f"{p}_obs", self.obs), "action": structure(f"{p}_action", self.action)}
+        parts["robot"] = c_declarations(self.servos, p) if self.servos else ""
         text = "\n".join(f" * {line}" for line in lines)
         return _HEADER.substitute(
             parts, state=state, file=comment(file), mark=MARK, about=text, p=p, P=p.upper()
@@ -195,7 +199,11 @@ def interface_of(
     def member(name: str, tensor: str, remark: str) -> Member:
         return Member(name, specs[tensor].dtype, math.prod(specs[tensor].at(1)), tensor, remark)
 
+    servos = servos_of(config.contract)
+
     def labelled(key: str, leaf: Space) -> str:
+        if servos and (key in SENSORS or leaf is config.action_space):
+            return SENSORS.get(key, TARGETS)
         text = whole if len(whole := space_to_text(leaf)) <= 80 else brief(leaf)
         return f"{key!r}: {text}" if key != _word(key) else text
 
@@ -220,4 +228,4 @@ def interface_of(
         for name, own in decision.kept.items()
     ]
     memory = [member(f"memory{n}", f"state_in.{n}", state.name) for n, state in enumerate(decision.states)]
-    return Interface(prefix, _named(obs), _named(action), memory)
+    return Interface(prefix, _named(obs), _named(action), memory, servos)

@@ -13,6 +13,7 @@ from policyrunner.agents.acting.config import AgentConfig
 from policyrunner.agents.contract import METADATA_KEY, Action, Contract, HiddenState, Input, Joints, Mask
 from policyrunner.agents.decision import Decision, build_decision
 from policyrunner.agents.errors import MismatchError
+from policyrunner.agents.export.servos import with_servo_metadata, with_servos
 from policyrunner.agents.export.trial import compare, describe_dropped
 from policyrunner.agents.inference import infer
 from policyrunner.agents.spaces import branches, leaves, starts
@@ -136,7 +137,8 @@ def _exported(config: AgentConfig, decision: Decision, masked: bool) -> onnx.Mod
         unmasked = facts.unmasked and not config.contract.mask.use
         still = Facts(trainer=facts.trainer, variances=variances, env=facts.env, unmasked=unmasked)
         kept[FACTS_KEY] = still.to_json()
-    kept[METADATA_KEY] = _own_contract(config, decision, masked).to_toml()
+    kept = with_servo_metadata(kept, config.contract)
+    kept[METADATA_KEY] = with_servos(_own_contract(config, decision, masked), config.contract).to_toml()
     onnx.helper.set_model_props(model, kept)
     return model
 

@@ -47,6 +47,7 @@ def pack(
     config = AgentConfig(policy, env, spaces, backend, normalize, contract, True, kept)
     statistics = [normalize] if isinstance(normalize, str | os.PathLike) else []
     sources = [*config.policy.files, *statistics, *contract_files(contract)]
+    sources += config.robot_facts.paths if config.robot_facts else []
     path = None if output is None else check_output(output, sources)
     if path and path.suffix.lower() in (".h", ".cc", ".cpp"):
         raise UsageError(f"{path}: for C or C++, name it {path.stem}.c; the header is written beside that")

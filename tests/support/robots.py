@@ -9,7 +9,9 @@ import pytest
 import tomli_w
 import yaml
 
-from tests.support import corpus
+import policyrunner as pr
+from tests.support import c, corpus
+from tests.support.cli import run
 from tests.support.models import model
 
 FOLDER = Path(__file__).parents[2] / "examples" / "robot"
@@ -121,3 +123,22 @@ def published(name, scratch):
     (settings := scratch / f"{name}.toml").write_text(tomli_w.dumps(_PLAYGROUND[name]), "utf-8")
     scene = folder / "scene_mjx_feetonly_flat_terrain.xml"
     return corpus.ROOT / "wild" / f"{name}.onnx", scene, {"settings": settings}
+
+
+def assert_c_repeats(policy, mjcf, arguments, scratch):
+    """Pack as C, let that drive the env, and compare each step with the episode that Python plays."""
+    if not c.native_is_exact():
+        pytest.skip("the native backend cannot give the same bits here")
+    flags = [f"--env-kwarg={key}={value}" for key, value in arguments.items()]
+    done = run("pack", policy, "--env", mjcf, *flags, "-o", scratch / "controller.c")
+    assert done.code == 0, done.err
+    controller, env = c.Loaded(scratch / "controller.c"), pr.make_robot(mjcf, policy, **arguments)
+    (sensors, _), steps = env.reset(seed=7), 0
+    for step in pr.rollout(policy, mjcf, seed=7, env_kwargs=arguments, backend="native"):
+        status, action = controller.act(**sensors)
+        sensors, reward, _, _, info = env.step(action["value"])
+        assert (status, action["value"].tobytes()) == (c.OK, step.action.tobytes())
+        assert (reward, info) == (step.reward, step.info)
+        steps += 1
+    assert info["is_success"]
+    return steps
