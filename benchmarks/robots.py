@@ -1,6 +1,7 @@
 """The corpus's robots and the bundled one: 20 s on ten seeds at 0.5 m/s, and an episode driven from C."""
 
 import importlib.util
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -9,6 +10,25 @@ from pathlib import Path
 import policyrunner as pr
 from benchmarks.timing import Row, Skip
 from tests.support import corpus, robots
+
+_SLIPS = {
+    "joint order": (r"joint_ids_map: \[[^]]*\]", f"joint_ids_map: {list(range(29))}"),
+    "history layout": ("observations:\n", "observations:\n  use_gym_history: true\n"),
+}
+
+
+def _diagnosed(scratch: Path) -> Iterator[Row]:
+    policy, mjcf, _ = robots.published("isaaclab-g1", scratch)
+    right = (mjcf.parent / "params" / "deploy.yaml").read_text("utf-8")
+    for cause, (pattern, planted) in _SLIPS.items():
+        (settings := scratch / "planted.yaml").write_text(re.sub(pattern, planted, right), "utf-8")
+        diagnosis = pr.diagnose(policy, mjcf, 3, env_kwargs={"settings": settings})
+        best = diagnosis.best
+        found = (
+            f"{best.name}: {diagnosis.baseline.mean:.1f} to {best.result.mean:.1f}" if best else "no change"
+        )
+        is_named = best is not None and best.cause == cause
+        yield Row(f"planted {cause} that `diagnose` names", "", is_named, 1, unit="", detail=found)
 
 
 def rows() -> Iterator[Row]:
@@ -35,3 +55,4 @@ def rows() -> Iterator[Row]:
             yield Row(
                 f"steps of {name} that its C controller repeats to the bit", "native", steps, 1000, unit=""
             )
+        yield from _diagnosed(Path(scratch))

@@ -1,6 +1,7 @@
 """Reading what users say about a contract: TOML files, mappings and "key=value" settings."""
 
 import contextlib
+import functools
 import os
 import re
 import typing
@@ -145,10 +146,15 @@ def _apply(contract: Contract, key: str, value: Any) -> None:
     section, _, rest = key.partition(".")
     name, _, field = rest.rpartition(".")
     part = _part(contract, key, section, re.sub(r"""^(["'])(.*)\1$""", r"\2", name))
-    types = {found.name: found.type for found in msgspec.structs.fields(part)}
+    types = _field_types(type(part))
     if field not in types:
         raise ContractError(f"{key!r} is no setting; {did_you_mean(field, types)}")
     setattr(part, field, _convert(key, value, types[field]))
+
+
+@functools.cache
+def _field_types(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {found.name: found.type for found in msgspec.structs.fields(kind)}
 
 
 def _space(key: str, value: object) -> Space:

@@ -13,6 +13,7 @@ from policyrunner.agents.robots.terms import (
     TERMS,
     frames,
     observed_size,
+    our_name,
     scans_terrain,
     terms_of,
     tracks_motion,
@@ -39,7 +40,7 @@ def settle_terms(draft: RobotDraft, policy: Policy, stated: Contract) -> None:
     before = len(draft.problems)
     if len(set(names)) < len(names):
         draft.refuse("robot.terms", f"{draft.origin('robot.terms')} repeats a term; name each once")
-    for name in stated.terms.keys() & contract.terms.keys() - set(names):
+    for name in sorted(set(map(our_name, stated.terms)) - set(names)):
         draft.refuse(f"terms.{name}", f"terms.{name} is not among robot.terms; {did_you_mean(name, names)}")
     _observe_passive_joints(draft, policy, size)
     for name in names:

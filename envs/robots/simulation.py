@@ -15,7 +15,9 @@ from policyrunner.envs.robots.arguments import Conditions
 from policyrunner.tensors import Array
 
 _LONGEST_TIMESTEP = 0.005
-_DROPS = np.arange(2.0, -3.0, -0.02)  # the heights above the file's own at which the floor is looked for
+_DROP = 0.1
+_DROPS = np.arange(2.0, -3.0, -_DROP)  # the heights above the file's own at which the floor is looked for
+_FOOT_HEIGHT = 0.02  # what comes this near the floor at the start is a foot
 _CLEARANCE = 0.001
 _FALLEN_TILT = math.cos(1.0)
 _FALLEN_HEIGHT = 0.4  # of the base above the feet, as a share of that in the default pose
@@ -111,10 +113,11 @@ class Simulation:
                     "the robot has no feet: none of its geoms can touch the floor; give them spheres, "
                     "capsules or boxes, with a contype or conaffinity that matches the floor's"
                 )
-            high, self.feet = low + 0.02, self._touching(low - 0.02)
-            for _ in range(8):
+            high = low + _DROP
+            for _ in range(10):
                 middle = (low + high) / 2
                 low, high = (middle, high) if len(self._touching(middle)) else (low, middle)
+            self.feet = np.union1d(self._touching(low), self._touching(low - _FOOT_HEIGHT))
             self.base_qpos[2] = high + _CLEARANCE
             self.mujoco.mj_forward(model, data)
         self.standing_height = self._height()

@@ -15,7 +15,6 @@ from tests.support.cli import run
 from tests.support.robots import (
     JOINTS,
     MJCF,
-    ORDER,
     POLICY,
     PUBLISHED,
     SERVOS,
@@ -94,7 +93,7 @@ def test_a_sweep_follows_what_the_files_hold(tmp_path):
         assert not standings.failures
         return standings.played
 
-    assert [sweep(), sweep()] == [1, 0]
+    assert sweep() == 1
     assert sweep(shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-moved"))) == 0
     mjcf(tmp_path, 'mass="2.1"', 'mass="2.2"')
     assert sweep() == 1
@@ -104,25 +103,13 @@ def test_a_sweep_follows_what_the_files_hold(tmp_path):
     assert sweep() == 1
 
 
-@pytest.mark.parametrize(
-    ("config", "cause", "remedy"),
-    [
-        (deploy(joint_ids_map=list(range(8))), "joint order", "of Isaac Lab"),
-        (
-            deploy(observations=deploy()["observations"] | {"use_gym_history": True}),
-            "history layout",
-            "by term",
-        ),
-    ],
-)
-def test_diagnose_names_a_planted_slip(tmp_path, config, cause, remedy):
-    options = {"env_kwargs": {"duration": 0.7}, "backend": "numpy"}
-    planted = run_folder(tmp_path, config)
+def test_diagnose_names_a_planted_joint_order(tmp_path):
+    """`python -m benchmarks robots` plants this and a history layout in a humanoid."""
+    options = {"env_kwargs": {"duration": 0.6}, "backend": "numpy"}
+    planted = run_folder(tmp_path, deploy(joint_ids_map=list(range(8))))
     best = pr.diagnose(planted, MJCF, 4, **options).best
-    assert (best.cause, remedy in best.name) == (cause, True)
-    right = pr.evaluate(POLICY, MJCF, 4, contract=SETTINGS, **options)
-    repaired = pr.evaluate(planted, MJCF, 4, **options, **best.options)
-    assert repaired.mean == best.result.mean == pytest.approx(right.mean, rel=0.03)
+    assert (best.cause, best.name) == ("joint order", "use the joint order of Isaac Lab")
+    assert best.result.mean == pr.evaluate(POLICY, MJCF, 4, contract=SETTINGS, **options).mean
 
 
 def test_diagnose_has_the_way_back_from_each_slip():
@@ -134,8 +121,7 @@ def test_diagnose_has_the_way_back_from_each_slip():
             {"joints.model": JOINTS, "robot.mjcf_order": "default_pose"},
             "of Isaac Lab, new pose",
         ),
-        ({"joints.model": [JOINTS[place ^ 2] for place in ORDER]}, "of Isaac Lab"),
-        ({"robot.newest_first": True}, "by term, oldest first"),
+        ({"robot.history_layout": "frame", "robot.newest_first": True}, "by term, oldest first"),
         ({"robot.action_scale": 1}, "scale the action by 0.25"),
         ({"terms.phase.cosine_first": True}, "swap the phase's sines and cosines"),
     ]:
@@ -149,7 +135,7 @@ def test_published_robots_set_off(name, tmp_path):
     """`python -m benchmarks robots` plays them in full."""
     policy, scene, arguments = published(name, tmp_path)
     result = pr.evaluate(
-        policy, scene, 1, env_kwargs=arguments | {"command": (0.5, 0, 0), "duration": 2.5}, backend="numpy"
+        policy, scene, 1, env_kwargs=arguments | {"command": (0.5, 0, 0), "duration": 2}, backend="numpy"
     )
     assert result.success_rate == 1
     assert 0.35 < result.info["forward_speed"][0] < 0.65

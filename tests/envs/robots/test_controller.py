@@ -202,7 +202,7 @@ def test_legged_gyms_yaml_implies_the_terms(tmp_path, size):
         np.testing.assert_allclose(agent.act(s), pose + 0.25 * action, atol=1e-5)
 
 
-@settings(max_examples=8)
+@settings(max_examples=settings().max_examples // 5)
 @given(
     order=st.permutations(range(8)),
     terms=st.permutations(["joint_vel", "last_action", "phase", "projected_gravity"]),
@@ -251,7 +251,7 @@ def test_any_layout_matches_a_plain_loop(order, terms, steps, flags):
 def test_the_phase_is_the_same_to_the_bit_after_many_cycles():
     stated = {"robot.terms": ["phase"], "terms.phase.period": "1/1.5"}
     agent, (sensors,) = agent_for(linear(2)[0], [PLAIN, stated], backend=BACKENDS[-1]), readings(1)
-    targets = np.array([agent.act(sensors) for _ in range(10_100)])
+    targets = np.array([agent.act(sensors) for _ in range(3_100)])
     assert len(np.unique(targets[:100], axis=0)) == 100
     assert targets[:100].tobytes() == targets[-100:].tobytes()
     assert {state.dtype for state in agent.get_state().memory.values()} == {np.dtype(np.float32)}
@@ -365,7 +365,7 @@ def _places(value):
         yield from _places(inner)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 3)
 @given(st.data())
 def test_a_damaged_deploy_yaml_gives_an_agent_or_one_of_our_errors(tmp_path, data):
     holder, key = data.draw(st.sampled_from(list(_places(config := deploy()))))

@@ -29,6 +29,11 @@ SERVO_FILE = (
 )
 
 
+@pytest.fixture(scope="module")
+def agent():
+    return pr.Agent(POLICY, MJCF, contract=SETTINGS, backend="numpy")
+
+
 def make(file=MJCF, **arguments):
     return pr.make_robot(file, **SERVOS | arguments)
 
@@ -97,9 +102,10 @@ def test_commands_are_drawn_for_each_episode_unless_one_is_fixed():
     assert fixed.reset(options={"command": (1, 2, 3)})[0]["command"].tolist() == [1, 2, 3]
 
 
-def test_the_last_info_sums_up_the_episode():
-    env = pr.make_robot(MJCF, POLICY, settings=SETTINGS, duration=2, command=(0.5, 0, 0))
-    agent, (obs, _) = pr.Agent(POLICY, env), env.reset(seed=0)
+def test_the_last_info_sums_up_the_episode(agent):
+    env = pr.make_robot(MJCF, settings=SETTINGS, duration=2, command=(0.5, 0, 0))
+    obs, _ = env.reset(seed=0)
+    agent.reset()
     for _ in range(100):
         obs, _, _, _, info = env.step(agent.act(obs))
     assert info["forward_speed"] == pytest.approx(np.hypot(*env.data.qpos[:2]) / 2, abs=0.02)
@@ -180,9 +186,10 @@ def test_bad_arguments_are_refused(arguments, message):
     ],
     ids=["a floor", "a slab", "props", "no actuators", "geared", "filtered", "no texture", "servos"],
 )
-def test_it_walks_whatever_the_file_has(tmp_path, changes):
-    arguments = {"settings": SETTINGS, "duration": 1.5, "command": (0.5, 0, 0)}
-    result = pr.evaluate(POLICY, mjcf(tmp_path, *changes), 1, env_kwargs=arguments, backend="numpy")
+def test_it_walks_whatever_the_file_has(tmp_path, agent, changes):
+    result = pr.evaluate(
+        agent, mjcf(tmp_path, *changes), 1, env_kwargs={"duration": 1, "command": (0.5, 0, 0)}
+    )
     assert result.success_rate == 1
     assert result.info["forward_speed"][0] > 0.3
     assert result.info["peak_torque"][0] <= 6 or changes[1] == ""
@@ -218,13 +225,11 @@ def test_a_scene_finds_its_robots_meshes_in_another_folder(tmp_path, name):
     assert hold(make(tmp_path / name), 10)[-1][-1]["is_success"]
 
 
-def test_missing_meshes_are_dropped_with_a_note(tmp_path):
+def test_missing_meshes_are_dropped_with_a_note(tmp_path, agent):
     seen = '<geom name="shell" type="mesh" mesh="part" mass="0"/><site'
     pair = "<actuator>", '<contact><pair geom1="shell" geom2="floor"/></contact><actuator>'
-    file, arguments = mjcf(tmp_path, *MESH, "<site", seen, *pair), {"settings": SETTINGS, "duration": 0.2}
-    bare, plain = (
-        pr.evaluate(POLICY, each, 1, env_kwargs=arguments, backend="numpy") for each in (file, MJCF)
-    )
+    file, arguments = mjcf(tmp_path, *MESH, "<site", seen, *pair), {"duration": 0.2}
+    bare, plain = (pr.evaluate(agent, each, 1, env_kwargs=arguments) for each in (file, MJCF))
     assert "such as part.obj" in bare.notes[0]
     assert (bare.returns, plain.notes) == (plain.returns, [])
 

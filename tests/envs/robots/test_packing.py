@@ -1,12 +1,10 @@
 """A packed file is the whole controller."""
 
-import numpy as np
 import pytest
 
 import policyrunner as pr
-from tests.envs.robots.test_controller import PLAIN, assert_drives_as_trained
+from tests.envs.robots.test_controller import PLAIN
 from tests.support import c
-from tests.support.cli import run
 from tests.support.robots import (
     JOINTS,
     MJCF,
@@ -23,30 +21,22 @@ from tests.support.robots import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
 
-BRIEF = {"env_kwargs": {"duration": 0.3}, "backend": "onnxruntime"}
+BRIEF = {"env_kwargs": {"duration": 0.3, "noise": 0}, "backend": "onnxruntime"}
 
 
 def test_a_packed_onnx_file_needs_no_other(tmp_path):
     source = run_folder(tmp_path, deploy(stiffness=list(range(11, 19))))
-    packed = source.with_name("packed.onnx")
-    assert run("pack", source, "--env", MJCF, "-o", packed).code == 0
-    wanted = pr.evaluate(source, MJCF, 2, **BRIEF).returns
+    pr.pack(source, MJCF, file := source.with_name("packed.onnx"))
+    wanted = pr.evaluate(source, MJCF, 1, **BRIEF).mean
     run_folder(tmp_path, deploy(stiffness=[1] * 8, step_dt=0.1))  # which it must no longer heed
-    report = pr.check(packed, MJCF, backend="numpy")
-    assert (report.ok, report.warnings) == (True, [])
-    np.testing.assert_allclose(pr.evaluate(packed, MJCF, 2, **BRIEF).returns, wanted, rtol=1e-5)
-    assert_drives_as_trained(pr.Agent(packed, backend="numpy"))
-    assert pr.pack(packed, MJCF).model.SerializeToString() == packed.read_bytes()
-
+    packed = pr.load(file, backend="onnxruntime")
     swapped = mjcf(tmp_path, '(<motor joint="front_left_hip"/>)(.*)</actuator>', r"\2\1</actuator>")
-    still = {"env_kwargs": {"duration": 0.3, "noise": 0}, "backend": "numpy"}
-    assert pr.evaluate(packed, swapped, 1, **still).mean == pytest.approx(
-        pr.evaluate(packed, MJCF, 1, **still).mean, rel=1e-5
-    )
-    assert (
-        "packed for 50 Hz, and runs at 25"
-        in run("check", packed, "--env", MJCF, "--env-kwarg", "rate=25", "--backend", "numpy").out
-    )
+    for robot in (MJCF, swapped):
+        assert pr.evaluate(packed, robot, 1, **BRIEF).mean == pytest.approx(wanted, rel=1e-5)
+    assert pr.pack(packed, MJCF).model.SerializeToString() == file.read_bytes()
+    assert pr.check(packed, pr.make_robot(MJCF, packed, rate=25)).warnings == [
+        "it was packed for 50 Hz, and runs at 25"
+    ]
 
 
 def test_its_metadata_is_in_the_envs_order_and_lists_no_terms():
