@@ -189,7 +189,7 @@ def llvm_source(source: str) -> str:
     source = re.sub(r"splat \((.*?)\)", spell_out, source)
     source = re.sub(_LLVM_ACCESS, cast_around, source, flags=re.M)
     source = re.sub(r"(%\w+) = (alloca ptr.*)", r"\1.at = \2\n  \1 = bitcast ptr* \1.at to ptr", source)
-    return re.sub(r"\bptr\b", "i8*", source)
+    return re.sub(r"\bptr\b", "i8*", source).replace("@llvm.prefetch.p0(", "@llvm.prefetch.p0i8(")
 
 
 _LLVM_ACCESS = r"^  (%\w+ = )?(load|store|getelementptr) (<.*?>|\w+)(.*?), ptr (%\w+)(.*)$"

@@ -1,7 +1,7 @@
 """The loop form: typed instructions that know no target, recorded by writing arithmetic in Python.
 
 Every instruction has one exact result. Floats are rounded to nearest once for each instruction, `fma`
-included, and integers wrap. A function never loads what it stores, so only stores and loops have an order.
+included, and integers wrap.
 """
 
 from __future__ import annotations
@@ -150,6 +150,10 @@ class Pointer(Instruction):
     def gather(self, positions: Pointer, count: int) -> Value:
         """The elements at the first `count` of these positions."""
         return self.code.value("gather", (self, positions), self.stored, count).cast(self.dtype)
+
+    def prefetch(self) -> None:
+        """A hint that this will be loaded before long. Any address will do."""
+        self.code.body.append(Instruction(self.code, "prefetch", (self,), None))
 
     def store(self, value: Value) -> None:
         self.code.body.append(Instruction(self.code, "store", (self, value.cast(self.stored)), None))

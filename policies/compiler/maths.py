@@ -20,6 +20,10 @@ _LN2_PARTS = {4: (0.693359375, -2.1219444005469057e-4), 8: (0.6931471803691238, 
 # Polynomials through Chebyshev's points, with the constant term first.
 # fmt: off
 _EXP = (0.5, 0.16666573, 0.04166655, 0.008363767, 0.0013926919)  # (exp(r) - 1 - r) / r^2, for |r| < 0.35
+_COTH = {  # (r coth(r) - 1) / r^2 by r^2, for |r| < 0.18; for float64 it is Taylor's series
+    4: (0.3333331, -0.022158911),
+    8: (1 / 3, -1 / 45, 2 / 945, -1 / 4725, 2 / 93555, -1382 / 638512875),
+}
 _ERF = (  # erf(x) / x by x^2, for x < 1
     1.1283791, -0.37612626, 0.11283594, -0.026854211, 0.0051890872, -0.00080168643, 7.875875e-05,
 )
@@ -102,16 +106,21 @@ def _power_of_two(biased_exponent: Value, like: Value) -> Value:
     return (biased_exponent << np.finfo(like.dtype).nmant).bitcast(like.dtype)
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
-    """n and p with exp(x) = 2^n (1 + p). The low bits of the first result hold n plus the exponent's bias."""
+def _nearest_whole(x: Value, factor: float, more: int = 0) -> tuple[Value, Value]:
+    """The whole number n nearest to `x * factor`; and bits whose lowest are the exponent of 2^(n + more)."""
     info = np.finfo(x.dtype)
-    rounder = (3 << info.nmant - 1) + info.maxexp - 1  # adding it leaves no bits for a fraction
-    shifted = x.fma(1 / LN2, rounder)
-    n = shifted - rounder
+    rounder = (3 << info.nmant - 1) + info.maxexp - 1 + more  # adding it leaves no bits for a fraction
+    shifted = x.fma(factor, rounder)
+    return shifted - rounder, bits(shifted)
+
+
+def _split_exp(x: Value) -> tuple[Value, Value]:
+    """n and p with exp(x) = 2^n (1 + p), where n is given as bits."""
+    n, exponent = _nearest_whole(x, 1 / LN2)
     high, low = _LN2_PARTS[x.dtype.itemsize]
     r = n.fma(-low, n.fma(-high, x))
     series = _EXP if x.dtype.itemsize == 4 else [1 / math.factorial(k) for k in range(2, 14)]
-    return bits(shifted), (r * r).fma(polynomial(r, series), r)
+    return exponent, (r * r).fma(polynomial(r, series), r)
 
 
 def exp(x: Value) -> Value:
@@ -134,8 +143,18 @@ def expm1_below_zero(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    e = expm1_below_zero(magnitude(x) * -2)
-    return (e / (e + 2)).exact("copysign", x)
+    """Small networks spend much of their time here, so it takes as few instructions as we could find.
+
+    With |x| = r - n ln(2) / 2 and b = r coth(r) - r, exp(-2 |x|) is 2^n b / (b + 2 r). That fraction and
+    tanh's own need one division. One part of ln 2 will do: where its error grows, the exponential is tiny.
+    """
+    size = at_most(magnitude(x), 20)
+    n, exponent = _nearest_whole(size, -2 / LN2, -1)
+    r, half_power = n.fma(LN2 / 2, size), _power_of_two(exponent, x)
+    square = r * r
+    b = square.fma(polynomial(square, _COTH[x.dtype.itemsize]), 1 - r)
+    result = (0.5 - half_power).fma(b, r) / (0.5 + half_power).fma(b, r)
+    return (bits(result) | bits(x) & 1 << 8 * x.dtype.itemsize - 1).bitcast(x.dtype)
 
 
 def sigmoid(x: Value) -> Value:

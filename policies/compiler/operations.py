@@ -97,6 +97,12 @@ class Window:
     group_stride: int
 
 
+def offsets_of(terms: Sequence[tuple[int, int]]) -> Array:
+    """Each position that some axes reach, given their counts and strides."""
+    steps = (np.arange(count) * stride for count, stride in terms)
+    return np.ravel(functools.reduce(np.add.outer, steps, np.zeros((), np.int32)))
+
+
 @dataclass(eq=False, repr=False)
 class Dense(Operation):
     """The operand, as vectors of the weights' height, times the weights, plus the bias."""
@@ -109,6 +115,12 @@ class Dense(Operation):
     def is_narrow(self) -> bool:
         """Whether each sum is taken in `PARTS` parts, since the outputs are too few to fill a vector."""
         return not self.window and self.weights.shape[1] < PARTS and self.weights.shape[0] >= 2 * PARTS
+
+    @functools.cached_property
+    def may_skip_zeros(self) -> bool:
+        """Whether many inputs are likely to be zero. They cannot be left out against an infinite weight."""
+        (source,) = self.operands
+        return isinstance(source, Map) and source.sparse and bool(np.isfinite(self.weights).all())
 
     @property
     def biases(self) -> Array:
@@ -152,6 +164,9 @@ class RowTensor:
 
     def __add__(self, other: "RowTensor") -> "RowTensor":
         return apply(operator.add, self, other)
+
+    def __sub__(self, other: "RowTensor") -> "RowTensor":
+        return apply(operator.sub, self, other)
 
     def __mul__(self, other: "RowTensor") -> "RowTensor":
         return apply(operator.mul, self, other)

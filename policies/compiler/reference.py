@@ -25,6 +25,7 @@ from policyrunner.policies.compiler.operations import (
     RowInput,
     RowTensor,
     View,
+    offsets_of,
 )
 from policyrunner.policies.compiler.schedule import Formula, reachable, uniform
 from policyrunner.policies.errors import RunError
@@ -133,9 +134,8 @@ def _dense(layer: Dense, x: Array) -> Array:
         sums = _folded(np.add, sums)
     elif window := layer.window:
         starts = window.starts[:, None, None] + np.arange(window.groups)[:, None] * window.group_stride
-        counts, strides = zip(*window.terms, strict=True)
-        for place, line in zip(np.ndindex(*counts), layer.weights, strict=True):
-            sums = fma(x[starts + np.dot(place, strides)], line.reshape(window.groups, -1), sums)
+        for offset, line in zip(offsets_of(window.terms), layer.weights, strict=True):
+            sums = fma(x[starts + offset], line.reshape(window.groups, -1), sums)
     else:
         for inputs, line in zip(x.reshape(-1, depth).T, layer.weights, strict=True):
             sums = fma(inputs[:, None], line, sums)

@@ -129,4 +129,5 @@ def multiplications(outputs: Sequence[Operation]) -> int:
 def _is_epilogue(formula: Formula, layer: Operation) -> bool:
     """Whether a formula is short, and needs only a layer and other results that lie as the layer's does."""
     alike = not any(isinstance(leaf, View | RowConstant) for leaf in formula.leaves)
+    alike &= formula.result.dtype == layer.dtype
     return isinstance(layer, Dense) and alike and formula.instructions <= LONGEST_EPILOGUE

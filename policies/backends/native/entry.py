@@ -89,7 +89,7 @@ class _ModuleWriter:
         self.blocked, self.row_bytes = _side_by_side([room for room in plan.temporaries if not room.single])
 
     def write(self, arrays: int) -> Module:
-        plan, block_rows = self.plan, _block_rows(self.row_bytes)
+        plan, block_rows = self.plan, _block_rows(self.row_bytes, self.pool_bytes)
         stages = [
             self._stages([k for k in plan.kernels if k.step.single == single]) for single in (True, False)
         ]
@@ -215,7 +215,7 @@ def _entry(for_single: Sequence[str], for_block: Sequence[str], arrays: int, blo
     return entry
 
 
-def _block_rows(row_bytes: int) -> int:
-    """As many rows as may share the cache, in whole tiles if possible."""
-    rows = max(1, min(BLOCK_ROWS, BLOCK_BYTES // max(row_bytes, 1)))
+def _block_rows(row_bytes: int, pool_bytes: int) -> int:
+    """As many rows as may share the cache, in whole tiles if possible. Each block fetches all weights."""
+    rows = max(1, min(BLOCK_ROWS, max(BLOCK_BYTES, pool_bytes // 4) // max(row_bytes, 1)))
     return rows - rows % TILE_HEIGHTS[0] or rows

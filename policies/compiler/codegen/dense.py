@@ -10,20 +10,29 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from policyrunner.policies.compiler.codegen.memory import PLAIN, Fact, Kernel
+from policyrunner.policies.compiler.codegen.memory import PLAIN, Fact, Kernel, Machine
 from policyrunner.policies.compiler.codegen.sweeps import fold
 from policyrunner.policies.compiler.instructions import Index, Pointer, Value, select
-from policyrunner.policies.compiler.operations import PARTS, Dense, Map
+from policyrunner.policies.compiler.operations import PARTS, Dense, offsets_of
 from policyrunner.tensors import Array
+from policyrunner.tensors.allocator import ALIGNMENT
 
 TILE_HEIGHTS = (6, 4, 2, 1)  # in rows; each takes what those before it leave over
 UNROLLED_FMAS = 48  # in one round of the innermost loop, at most
 SUMS_IN_FLIGHT = 8  # two FMA units, each with a latency of four cycles
+SLAB_DEPTH, SLAB_VECTORS = 64, 12  # 24 kB of weights
+CACHED_BYTES = 2**20  # larger weights come from far away
 PLAIN_BYTES = 1024  # of the sums that plain loops keep on the stack
 
 
 def write_layer(kernel: Kernel, layer: Dense) -> None:
-    (_DotProducts if layer.is_narrow else _Tiles)(kernel, layer).write()
+    kind = _DotProducts if layer.is_narrow else _Sparse if _Sparse.suits(layer, kernel.machine) else _Tiles
+    kind(kernel, layer).write()
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal shares of at most that size."""
+    return math.ceil(total / math.ceil(total / most))
 
 
 class _Layer:
@@ -53,29 +62,25 @@ class _Tiles(_Layer):
 
     def __init__(self, kernel: Kernel, layer: Dense) -> None:
         super().__init__(kernel, layer)
-        machine, window, itemsize = kernel.machine, layer.window, layer.dtype.itemsize
+        window = layer.window
         self.groups = window.groups if window else 1
         self.columns = self.width // self.groups
-        if machine == PLAIN:
-            self.length = self.panel = math.ceil(
-                self.columns / math.ceil(self.columns * itemsize / PLAIN_BYTES)
-            )
-        else:  # the tallest tile and one line of weights fill the registers
-            self.length = machine.vector_bytes // itemsize
-            vectors = (machine.registers - 1) // (TILE_HEIGHTS[0] + 1)
-            self.panel = min(vectors, math.ceil(self.columns / self.length)) * self.length
-        self.padded = self.columns + -self.columns % self.panel
         self.terms = window.terms if window else ((self.depth, 1),)
         self.start = kernel.sequence(window.starts) if window else lambda row: row * self.depth
+        self.length, self.panel = self._lengths()
+        self.padded = self.columns + -self.columns % self.panel
         shape = self.groups, self.padded // self.panel, self.depth, self.panel
         self.weights = kernel.constant(kernel.memory.add("weights", shape, layer.dtype, self._pack))
         biases = np.pad(layer.biases.reshape(self.groups, -1), [(0, 0), (0, self.padded - self.columns)])
         self.bias = kernel.constant(kernel.memory.copy("bias", biases))
-        self.backwards = None if window or machine == PLAIN else kernel.told(Fact.BACKWARDS)
-        # A single row waits for its weights to arrive, and after a Relu half of them are not needed.
-        (source,) = layer.operands
-        sparse = not window and isinstance(source, Map) and source.sparse
-        self.skips_zeros = sparse and bool(np.isfinite(layer.weights).all())  # zero times infinity is no zero
+
+    def _lengths(self) -> tuple[int, int]:
+        """Of a vector and of a panel. The tallest tile and one line of weights fill the registers."""
+        machine, itemsize = self.kernel.machine, self.layer.dtype.itemsize
+        if machine == PLAIN:
+            return (length := _even_share(self.columns, PLAIN_BYTES // itemsize)), length
+        length, vectors = machine.vector_bytes // itemsize, (machine.registers - 1) // (TILE_HEIGHTS[0] + 1)
+        return length, min(vectors, math.ceil(self.columns / length)) * length
 
     def _pack(self, packed: Array) -> None:
         for panels, weights in zip(packed, np.split(self.layer.weights, self.groups, 1), strict=True):
@@ -83,14 +88,15 @@ class _Tiles(_Layer):
                 panel[:, : self.columns - start] = weights[:, start : start + self.panel]
 
     def write(self) -> None:
-        code = self.code
+        code, kernel = self.code, self.kernel
+        backwards = None if self.layer.window or kernel.machine == PLAIN else kernel.told(Fact.BACKWARDS)
         with code.loop(0, self.groups, name="group") as group:
             for first, stop, height in self._shares():
                 span = self._span(height)
                 for column, columns in code.chunks(self.columns, span):
-                    if isinstance(column, Value) and self.backwards:
+                    if isinstance(column, Value) and backwards:
                         # Every other time, start with the panels used last, which may still be in the cache.
-                        column = select(self.backwards, (self.columns // span - 1) * span - column, column)
+                        column = select(backwards, (self.columns // span - 1) * span - column, column)
                     with code.loop(first, stop, height, name="row") as row:
                         self._tile(group.index, row.index, height, column, columns)
 
@@ -111,11 +117,14 @@ class _Tiles(_Layer):
             yield 0, middle, height + 1
         yield middle, rows, height
 
+    def _skips_zeros(self, height: int) -> bool:
+        return height == 1 and not self.layer.window and self.layer.may_skip_zeros
+
     def _span(self, height: int) -> int:
         """The columns of a tile: whole panels, and enough of them to keep the FMA units busy."""
         most = self.kernel.machine.registers // 2
         # Each search for the zeros should serve many columns.
-        vectors = most if height == 1 and self.skips_zeros else min(most, SUMS_IN_FLIGHT // height)
+        vectors = most if self._skips_zeros(height) else min(most, SUMS_IN_FLIGHT // height)
         return self.panel * max(1, vectors * self.length // self.panel)
 
     def _tile(self, group: Index, row: Index, height: int, column: Index, columns: int) -> None:
@@ -159,13 +168,68 @@ class _Tiles(_Layer):
         unrolled = max(
             n for n in range(1, 5) if n == 1 or (hot and not count % n and n * len(sums) <= UNROLLED_FMAS)
         )
-        nonzero = inputs[0] if len(inputs) == 1 and self.skips_zeros else None
+        nonzero = inputs[0] if self._skips_zeros(len(inputs)) else None
         with self.code.loop(0, count, unrolled, sums, name="k", hot=hot, nonzero=nonzero) as k:
             here, lines = [x + k.index * stride for x in inputs], weights + k.index * line
             for n in range(unrolled):
                 moved = [x + n * stride for x in here]
                 k.carried = self._sum(k.carried, moved, lines + n * line, offsets, inner)
         return k.carried
+
+
+class _Sparse(_Tiles):
+    """After a Relu, each row takes only its inputs that are not zero, and so does half of the work or less.
+
+    Rows then share no load, so their weights must come from the nearest cache. A slab of the weights serves
+    all the rows in turn, whose sums wait in the result for the next slab.
+    """
+
+    @staticmethod
+    def suits(layer: Dense, machine: Machine) -> bool:
+        """One row must keep the FMA units busy, and a slab of wider vectors would not fit in the cache."""
+        (depth, width), window = layer.weights.shape, layer.window
+        run, stride = window.terms[-1] if window else (depth, 1)
+        wide = machine.vector_bytes == 32 and width * layer.dtype.itemsize >= SUMS_IN_FLIGHT * 32
+        plain = run >= SLAB_DEPTH // 2 and stride == 1 and not (window and window.groups > 1)
+        return wide and plain and layer.may_skip_zeros
+
+    def _lengths(self) -> tuple[int, int]:
+        """One panel has all the columns. An odd number of cache lines spreads a slab over the whole cache."""
+        length, line = (size // self.layer.dtype.itemsize for size in (32, ALIGNMENT))
+        self.span = length * _even_share(math.ceil(self.columns / length), SLAB_VECTORS)
+        return length, (math.ceil(self.columns / line) | (self.span < self.columns)) * line
+
+    def write(self) -> None:
+        code, (*outer, (run, _)) = self.code, self.terms
+        line_start = self.kernel.sequence(offsets_of(outer))
+        with code.loop(0, self.depth // run) as line:
+            for start, count in code.chunks(run, SLAB_DEPTH):
+                x, first = self.x + line_start(line.index) + start, code.index(line.index * run + start)
+                for column, columns in code.chunks(self.columns, self.span):
+                    with code.loop(0, self.rows) as row:
+                        self._slab(x + self.start(row.index), first, count, row.index, column, columns)
+
+    def _slab(self, x: Pointer, first: Value, count: int, row: Index, column: Index, columns: int) -> None:
+        """Add `count` terms from the `first` on to some of a row's sums."""
+        code, length, place = self.code, self.length, row * self.width + column
+        y, weights = self.ends[self.kernel.step.result] + place, self.weights + column + first * self.panel
+        if self.layer.weights.nbytes > CACHED_BYTES:  # each row sends for two lines of the next slab
+            for line in (0, 1):
+                ahead = weights + (code.index(row) * 2 % SLAB_DEPTH + (count + line)) * self.panel
+                for start in range(0, columns, ALIGNMENT // self.layer.dtype.itemsize):
+                    (ahead + start).prefetch()
+        kept = {start: range(min(length, columns - start)) for start in range(0, columns, length)}
+        begun = (first > 0).splat(length)
+        sums = [select(begun, (y + start).load(len(kept[start])).filled(length, 0), 0) for start in kept]
+        with code.loop(0, count, 1, sums, nonzero=x) as k:
+            k.carried = self._sum(k.carried, [x + k.index], weights + k.index * self.panel, list(kept), ())
+        with code.when(first + count < self.depth):
+            for start, total in zip(kept, k.carried, strict=True):
+                (y + start).store(total.shuffle(kept[start]))
+        with code.when((first + count).equals(self.depth)):
+            for start, total in zip(kept, k.carried, strict=True):
+                bias = (self.bias + column + start).load(length)
+                self.finish((total + bias).shuffle(kept[start]), place, start)
 
 
 class _DotProducts(_Layer):
@@ -179,7 +243,7 @@ class _DotProducts(_Layer):
         fitting = (
             kernel.machine.registers * kernel.machine.vector_bytes // (PARTS * self.layer.dtype.itemsize)
         )
-        together = math.ceil(self.width / math.ceil(self.width / max(1, fitting - 2)))
+        together = _even_share(self.width, max(1, fitting - 2))
         with code.loop(0, self.rows, name="row") as row:
             x = self.x + row.index * self.depth
             for column, count in code.chunks(self.width, together):

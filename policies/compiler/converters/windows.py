@@ -20,6 +20,7 @@ from policyrunner.policies.compiler.operations import (
     RowTensor,
     Window,
     apply,
+    concatenate,
     literal,
     padded,
     row_shape,
@@ -92,9 +93,19 @@ def _tap(images: Array, axes: list[WindowAxis], place: tuple[int, ...]) -> Array
 
 @converter("Conv", check=_slides)
 def conv(node: ir.Node, x: RowTensor, w: RowTensor, b: RowTensor | None = None) -> RowTensor:
-    """A dense layer on each window, which it reads from the image as that lies."""
     axes, groups, filters = _axes(node), attribute(node, "group", 1), contents(w)
-    x = _zero_padded(x, axes)
+    x, bias = _zero_padded(x, axes), contents(b) if b else None
+    if groups == len(filters) == x.shape[1] and filters[0].size <= MOST_TAPS:
+        return _channels_first(_depthwise(x, axes, filters, bias))
+    if groups == 1 and _pays_in_pairs(axes, filters):
+        return _channels_first(_in_pairs(x, axes, filters, bias))
+    return _channels_first(_direct(x, axes, filters, bias, groups))
+
+
+def _direct(
+    x: RowTensor, axes: list[WindowAxis], filters: Array, bias: Array | None, groups: int = 1
+) -> RowTensor:
+    """A dense layer on each window of a padded image, which it reads as that lies. The channels come last."""
     if (strides := strides_of(x)) is None or x.array is not None:
         x = _channels_first(_channels_last(x).copied())
         strides = strides_of(x) or []
@@ -104,10 +115,33 @@ def conv(node: ir.Node, x: RowTensor, w: RowTensor, b: RowTensor | None = None) 
     channels = filters.shape[1]
     window = Window(starts.ravel(), _merged([*terms, (channels, strides[1])]), groups, channels * strides[1])
     weights = np.moveaxis(filters, (0, 1), (-1, -2)).reshape(-1, len(filters))
-    layer = Dense(x.dtype, starts.size * len(filters), (source,), weights, contents(b) if b else None, window)
-    if groups == len(filters) == x.shape[1] and len(weights) <= MOST_TAPS:
-        return _channels_first(_depthwise(x, axes, weights, layer.biases))
-    return _channels_first(RowTensor(layer, (*starts.shape, len(filters))))
+    layer = Dense(x.dtype, starts.size * len(filters), (source,), weights, bias, window)
+    return RowTensor(layer, (*starts.shape, len(filters)))
+
+
+def _pays_in_pairs(axes: list[WindowAxis], filters: Array) -> bool:
+    """Whether the products that it saves outweigh its passes. Only shapes decide, and never the machine."""
+    lines = axes[0]
+    fits = (lines.kernel, lines.stride, lines.dilation, lines.count % 2) == (3, 1, 1, 0)
+    deep = min(filters.shape[:2]) >= 16 and filters[0, 0].size >= 9
+    return fits and deep and lines.count >= 8 and bool(np.isfinite(filters).all())
+
+
+def _in_pairs(x: RowTensor, axes: list[WindowAxis], filters: Array, bias: Array | None) -> RowTensor:
+    """Winograd's F(2, 3) down the image: two lines of the result from four products, and not from six."""
+    pairs, image = axes[0].count // 2, _channels_last(x)
+    a, b, c, d = (image.take(np.arange(pairs) * 2 + line, 1) for line in range(4))
+    top, middle, bottom = np.split(filters, 3, 2)
+    flat = [WindowAxis(pairs, 1, 1, 1, 0, 0, False), *axes[1:]]
+
+    def product(lines: RowTensor, weights: Array, plus: Array | None = None) -> RowTensor:
+        sums = _direct(_channels_first(lines), flat, weights, plus)
+        return sums.reshape(*sums.shape[:2], 1, *sums.shape[2:])
+
+    even, odd = product(b + c, (top + bottom + middle) / 2, bias), product(c - b, (top + bottom - middle) / 2)
+    upper, lower = even + odd + product(a - c, top), even - odd + product(d - b, bottom)
+    joined = concatenate([upper, lower], 2)
+    return joined.reshape(x.shape[0], 2 * pairs, *joined.shape[3:])
 
 
 def _merged(terms: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
@@ -124,7 +158,7 @@ def _merged(terms: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
     return tuple(merged)
 
 
-def _depthwise(x: RowTensor, axes: list[WindowAxis], weights: Array, bias: Array) -> RowTensor:
+def _depthwise(x: RowTensor, axes: list[WindowAxis], filters: Array, bias: Array | None) -> RowTensor:
     """The same sums where each channel is a group of its own, but with vectors along the channels."""
 
     def tap(place: tuple[int, ...]) -> RowTensor:
@@ -136,8 +170,10 @@ def _depthwise(x: RowTensor, axes: list[WindowAxis], weights: Array, bias: Array
             result = value.fma(weight, result)
         return result + bias
 
-    taps = map(tap, np.ndindex(*(axis.kernel for axis in axes)))
-    return apply(weighted, literal(bias), *itertools.chain(*zip(taps, map(literal, weights), strict=True)))
+    taps = map(tap, np.ndindex(*filters.shape[2:]))
+    weights = map(literal, filters.reshape(len(filters), -1).T)
+    last = literal(np.zeros(len(filters), x.dtype) + (0 if bias is None else bias))
+    return apply(weighted, last, *itertools.chain(*zip(taps, weights, strict=True)))
 
 
 def _pooled(

@@ -1,7 +1,8 @@
 """The loop form as C99 that is also C++.
 
 A vector is a loop over its elements, which is written where one is stored or carried. What is short and used
-once stays an expression, and positions in arrays are gathered into sums.
+once stays an expression, and positions in arrays are gathered into sums. That takes plain loops, which never
+load what they store, and whose positions are sums of multiples.
 """
 
 from __future__ import annotations
@@ -178,7 +179,7 @@ class _Renderer:
             elif instruction.op == "when":
                 with self._block(f"if ({self._known(operands[0], {}).text})"):
                     self._render(instruction.detail)
-            else:
+            elif instruction.op == "loop":
                 self._loop(instruction.detail, *operands)
 
     def _position(self, value: Value) -> _Position | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -233,6 +233,8 @@ class _Renderer(Function):
                 value = instruction.operands[1]
                 exact = self._resized(operands[1], value.dtype, length_for(value.length), value.length)
                 self.write(f"store {exact}, {operands[0]}, align 1")
+            elif instruction.op == "prefetch":  # to read, into the second cache, as data
+                self.call("llvm.prefetch.p0", "void", operands[0], *(Typed("i32", text) for text in "021"))
             elif instruction.op == "when":
                 with self.when(operands[0]):
                     self._render(instruction.detail)
@@ -351,8 +353,8 @@ class _Renderer(Function):
     @contextmanager
     def _nonzero(self, array: Pointer, size: int, carried: list[Typed]) -> Iterator[Typed]:
         """A loop over words with a bit for each element that is not zero, and in it one over those bits."""
-        count = min(size, _WORD)
-        with self.loop(integer(0), integer(size), _WORD, carried) as word:
+        count, zero = min(size, _WORD), integer(0)
+        with self.loop(zero, integer(size), _WORD, carried) if size > count else nullcontext(zero) as word:
             first = self.least(word, integer(size - count))  # the last word overlaps the one before it
             address = self.offset(self.known[array], type_name(array.dtype), first)
             elements = self._loaded(address, array.dtype, count, _WORD)

@@ -54,3 +54,13 @@ def test_skipping_zeros_changes_nothing(batch):
     assert np.isnan(answer([0, np.nan, 0], [1, 1, 1]))
     assert np.isnan(answer([-1, 1, 1], [np.inf, 1, 1]))
     assert not np.signbit(answer([1e-30, 0, 0], [-1e-30, 1, 1]))
+
+
+@each_target
+@pytest.mark.parametrize(("depth", "width"), [(32, 64), (130, 101), (600, 530)])
+def test_wide_layers_after_a_relu(target, depth, width):
+    """Their sums may wait in the result between slabs, which must not trouble an epilogue or float64."""
+    weights = {"w": normal(depth, width) / depth, "v": normal(depth, 37).astype(float)}
+    body = """on = Relu(x) h = MatMul(on, w) sum = Add(h, skip) y = Relu(sum)
+              long = Cast<to=11>(x) up = Relu(long) z = MatMul(up, v)"""
+    check(typed(f"float[batch, {depth}] x, float[batch, {width}] skip", body, "y, z", **weights), target, 50)

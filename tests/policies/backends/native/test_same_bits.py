@@ -258,9 +258,9 @@ def digest(arrays):
 @pytest.mark.parametrize(
     ("name", "env", "expected"),
     [
-        ("pendulum.onnx", "Pendulum-v1", "82b22bfb246795ae"),
-        ("cartpole.onnx", "CartPole-v1", "5599fa0b2e92480e"),
-        ("ppo_cartpole.zip", "CartPole-v1", "4afed13dc89b193c"),
+        ("pendulum.onnx", "Pendulum-v1", "bba436524ae2c0d2"),
+        ("cartpole.onnx", "CartPole-v1", "6ae48b8f6b745901"),
+        ("ppo_cartpole.zip", "CartPole-v1", "b55263fe3d309a75"),
     ],
 )
 def test_the_bundled_policies_have_their_stored_bits(name, env, expected):
@@ -272,7 +272,7 @@ def test_the_bundled_policies_have_their_stored_bits(name, env, expected):
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected"), [("float", "458efb67c9297888"), ("double", "599e4642d68ddc0a")]
+    ("kind", "expected"), [("float", "7b434338d7b169b5"), ("double", "06f6876a6a78d9da")]
 )
 def test_the_functions_have_their_stored_bits(kind, expected):
     program = compiled(several(f"{kind}[batch, 8] x", *(f"{name}(x)" for name in UNARY.split()), "Pow(x, x)"))

@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import policyrunner as pr
 from policyrunner.policies.backends.native import NativeBackend
 from policyrunner.policies.backends.native.rows import RowBackend
 from policyrunner.policies.compiler.codegen.memory import Machine
 from policyrunner.policies.compiler.codegen.plan import write_plan
+from policyrunner.policies.compiler.schedule import multiplications
 from tests.policies.backends.native.support import (
     TARGETS,
     check,
@@ -150,6 +152,26 @@ def test_random_convolutional_graphs(proto, target, batch):
 def test_unusual_windows(call):
     weights = {"w": normal(5, 3, 2, 4), "wide": normal(3, 1, 6, 7)}
     check(typed("float[batch, 3, 8, 40] x", f"y = {call}", opset=18, **weights), batch=2, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "saves"),
+    [
+        ("Conv<pads=[1, 1, 1, 1]>(on, w, b)", True),
+        ("Conv<strides=[1, 2], dilations=[1, 2], pads=[0, 2, 0, 1]>(x, w)", True),
+        ("Conv<pads=[1, 0, 0, 0]>(on, w, b)", False),  # an odd number of lines
+    ],
+)
+def test_deep_filters_of_three_lines_take_fewer_products(call, saves):
+    weights = {"w": normal(70, 17, 3, 3) / 12, "b": normal(70)}
+    proto = typed("float[batch, 17, 10, 9] x", f"on = Relu(x) y = {call}", **weights)
+    program = check(proto, batch=2)
+    (result,) = RowBackend().compile(part_of(proto)).results
+    assert multiplications([result.operation]) == result.size * 17 * (6 if saves else 9)
+    x = normal(1, 17, 10, 9)
+    x[0, 3, 4, 5] = np.nan
+    by_loop = pr.load(proto, "numpy").run({"x": x})["y"]
+    assert np.array_equal(np.isnan(program.run([x])[0]), np.isnan(by_loop))
 
 
 def test_volumes_bytes_and_several_images_in_a_row():
