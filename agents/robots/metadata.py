@@ -74,7 +74,8 @@ def _read_term_lists(found: Declaration, metadata: Mapping[str, str], terms: lis
     settings |= {f"terms.{term}.scale": compact(scale or None) for term, scale in entries("scale").items()}
     clips = {term: ends for term, ends in entries("clip").items() if not all(map(math.isinf, ends))}
     settings |= {f"terms.{term}.clip": list(map(compact, ends)) for term, ends in clips.items()}
-    lengths = {term: max([1, *steps]) for term, steps in entries("history_length").items()}
+    lengths = {term: max([1.0, *steps]) for term, steps in entries("history_length").items()}
+    lengths = {term: int(steps) if steps.is_integer() else steps for term, steps in lengths.items()}
     if len(set(lengths.values())) == 1:
         settings["robot.history"] = max(lengths.values())
     else:
