@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -14,6 +15,9 @@ settings.register_profile("quick", max_examples=25, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=1000, **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# Graphs are many small objects, and at Python's own pace the collector takes a sixth of the suite's time.
+gc.set_threshold(50_000)
+
 # A shell starts a background job with Ctrl-C ignored, and the tests that send it would wait for ever.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,6 +31,11 @@ if sys.platform == "win32":  # these name signals that it lacks
             pytest.skip("workers and timeouts need Linux or macOS")
 
         monkeypatch.setattr("policyrunner.evaluation.workers.pool.WorkerPool.__init__", skip)
+
+
+def pytest_collection_finish():
+    """All that was imported stays to the end, so no collection needs to look at it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
