@@ -126,7 +126,8 @@ def played(env):
 
 def test_a_game_whose_start_draws_numbers_is_not_kept(loads):
     made("berzerk")
-    assert not emulators.spares
+    made("berzerk")
+    assert len(loads) == 2
 
 
 def test_a_game_that_was_left_in_the_middle_of_a_frame_starts_as_new(loads):

@@ -72,11 +72,11 @@ def test_outputs_match_at_batch_1_7_and_64(case):
     for batch in (1, 7, 64):
         feeds = {spec.name: made_up(spec, batch, rng) for spec in policies[0].inputs}
         expected = dict(judged(session, policies[0], feeds, batch))
-        for policy in policies:
+        for backend, policy in zip(models.BACKENDS, policies, strict=True):
             found = policy.run(feeds)
             assert list(found) == list(expected)
             for name, wanted in expected.items():
-                where = f"{name} on {policy.backend} at batch {batch}"
+                where = f"{name} on {backend} at batch {batch}"
                 assert (found[name].shape, found[name].dtype) == (wanted.shape, wanted.dtype), where
                 if name not in sampled:
                     np.testing.assert_allclose(found[name], wanted, rtol=1e-4, atol=1e-4, err_msg=where)
