@@ -182,7 +182,7 @@ def by_hand(env_id: str) -> Any:
 
 def atari(game: str, episodes: int, *, declared: bool) -> Row:
     """An untrained DQN network samples its actions: Breakout lasts some 160 steps, and Pong some 900."""
-    model, env = models.atari_cnn(), functools.partial(by_hand, f"ale_py:ALE/{game}-v5")
+    model, env = models.network("nature"), functools.partial(by_hand, f"ale_py:ALE/{game}-v5")
     with env() as sample:
         choices = int(sample.action_space.n)
         spaces = {"observation_space": sample.observation_space, "action_space": sample.action_space}
