@@ -213,11 +213,12 @@ class _Sparse(_Tiles):
         """Add `count` terms from the `first` on to some of a row's sums."""
         code, length, place = self.code, self.length, row * self.width + column
         y, weights = self.ends[self.kernel.step.result] + place, self.weights + column + first * self.panel
-        if self.layer.weights.nbytes > CACHED_BYTES:  # each row sends for two lines of the next slab
-            for line in (0, 1):
-                ahead = weights + (code.index(row) * 2 % SLAB_DEPTH + (count + line)) * self.panel
-                for start in range(0, columns, ALIGNMENT // self.layer.dtype.itemsize):
-                    (ahead + start).prefetch()
+        if self.layer.weights.nbytes > CACHED_BYTES and isinstance(row, Value):
+            with code.when(row > 0):  # while the slab is at hand, each row sends for two lines of the next
+                for line in (0, 1):
+                    ahead = weights + (row * 2 % SLAB_DEPTH + (count + line)) * self.panel
+                    for start in range(0, columns, ALIGNMENT // self.layer.dtype.itemsize):
+                        (ahead + start).prefetch()
         kept = {start: range(min(length, columns - start)) for start in range(0, columns, length)}
         begun = (first > 0).splat(length)
         sums = [select(begun, (y + start).load(len(kept[start])).filled(length, 0), 0) for start in kept]

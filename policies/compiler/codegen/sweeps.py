@@ -12,6 +12,7 @@ from policyrunner.policies.compiler.schedule import Formula
 from policyrunner.tensors import Array, TensorSpec
 
 SHORTEST_RUN = 4  # rather than cut a row into shorter runs, fetch the awkward operand one by one
+LONG_CHAINS = range(12, 25)  # instructions, as of an activation: worth the code of four vectors at a time
 
 
 def _longest_run(positions: Array, step: int) -> int:
@@ -60,6 +61,8 @@ def write_formula(kernel: Kernel, formula: Formula, positions: Array) -> None:
     target = kernel.rows(kernel.step.result, int(positions[0]))
     widest = max(operation.dtype.itemsize for operation in (formula.result, *formula.maps, *formula.leaves))
     length = _vector_length(kernel, max(widest, 4))
+    if length > 1 and run % (4 * length) == 0 and formula.instructions in LONG_CHAINS:
+        length *= 4
     with code.loop(0, kernel.count) as row, code.loop(0, positions.size // run, name="run") as runs:
         destination = target[row.index] + start(runs.index)
         for offset, count in code.chunks(run, length):
