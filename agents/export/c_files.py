@@ -22,6 +22,7 @@ from policyrunner.policies.compiler.schedule import multiplications
 from policyrunner.policies.errors import naming
 from policyrunner.policies.graphs import describe, operator_name, spec_of
 from policyrunner.policies.support.files import PathLike, check_output, read_bytes, replacing
+from policyrunner.policies.support.tables import counted
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import FileError
 
@@ -44,7 +45,7 @@ class PackedC:
             f"wrote {self.path} and {self.header}; "
             f"the program matches the source on {self.decisions_checked} decisions",
             f"  flash            {self.flash:,} bytes of constants, and a few kB of code",
-            f"  RAM              {self.state:,} bytes for each agent, and about {self.stack:,} of stack",
+            f"  RAM              {counted(self.state, 'byte')} for each agent, and about {self.stack:,} of stack",
             f"  multiplications  {self.multiplications:,} for each decision",
         ]
         return "\n".join([*lines, *describe_dropped(self.dropped)])
