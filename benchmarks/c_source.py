@@ -31,6 +31,18 @@ void many(const float (*obs)[1][%d], float (*actions)[1][%d], int rows) {
     for (int i = 0; i < rows; i++) peer(obs[i], actions[i]);
 }"""
 
+_LOOP = """#include "policy.c"
+policy_state state; policy_obs obs; policy_action action;
+__attribute__((export_name("loop"))) void loop(void) {
+    for (int i = 0; i < 100; i++) {
+        obs.value[i % 48] = action.value[i % 12] + 1;
+        policy_act(&state, &obs, &action);
+    }
+}"""
+_NODE = """const module = new WebAssembly.Module(require("node:fs").readFileSync(process.argv[1]));
+const {loop} = new WebAssembly.Instance(module).exports;
+for (let i = 0; i < 200; i++) loop();"""
+
 
 def _built(folder: Path, source: str, flags: str, obs: Array, expected: Array) -> Call:
     library, actions = folder / f"{len(list(folder.iterdir()))}.so", np.zeros_like(expected)
@@ -73,9 +85,30 @@ def _races(size: str, folder: Path) -> Iterator[Row]:
             yield speedup(name, ours, *calls, target=2 if judged else None)
 
 
+def _in_webassembly(folder: Path) -> Row:
+    """The cost of exact multiply-adds in software. Each call starts Node.js, which takes a small share."""
+    (folder / "loop.c").write_text(_LOOP)
+    calls = []
+    for name, flags in (("unfused", ["-DPOLICY_UNFUSED"]), ("exact", [])):
+        build = [
+            "clang",
+            "--target=wasm32-wasi",
+            "-O2",
+            "-msimd128",
+            "-nostartfiles",
+            "-Wl,--no-entry",
+            *flags,
+        ]
+        subprocess.run([*build, "loop.c", "-o", name], cwd=folder, check=True)
+        calls.append(functools.partial(subprocess.run, ["node", "-e", _NODE, name], cwd=folder, check=True))
+    return speedup("C in WebAssembly with `-DPOLICY_UNFUSED`, large", calls[0], "the exact default", calls[1])
+
+
 def rows() -> Iterator[Row]:
     if not (shutil.which("gcc") and shutil.which(PEER)):
         raise Skip(f"it needs gcc, and {PEER} from pip, on PATH")
     for size in models.DENSE:
         with tempfile.TemporaryDirectory() as folder:
             yield from _races(size, Path(folder))
+            if size == "large" and all(map(shutil.which, ("clang", "wasm-ld", "node"))):
+                yield _in_webassembly(Path(folder))

@@ -36,11 +36,12 @@ def cold_start(model: Path | bytes, backend: str, tries: int = 3) -> Start:
 
 def rows() -> Iterator[Row]:
     if "native" in installed():
-        networks = {size: models.dense(size) for size in models.DENSE} | {"LSTM": models.lstm()}
-        for name, network in networks.items():
+        networks = {name: models.network(name) for name in (*models.DENSE, *models.CONVOLUTIONAL)}
+        for name, network in (networks | {"LSTM": models.lstm()}).items():
             start = cold_start(network.SerializeToString(), "native")
             detail = f"{format_seconds(start.compile)} of it compiling, with no cached code"
-            yield Row(f"native load and compile, {name}", "", sum(start), 0.5, True, "s", detail)
+            most = 1 if name in models.CONVOLUTIONAL else 0.5
+            yield Row(f"native load and compile, {name}", "", sum(start), most, True, "s", detail)
     for backend in ("numpy", "auto"):
         short = sum(cold_start(models.chain(1000).SerializeToString(), backend))
         long = sum(cold_start(models.chain(10_000).SerializeToString(), backend, tries=1))  # it evens out

@@ -45,7 +45,8 @@ class PackedC:
             f"wrote {self.path} and {self.header}; "
             f"the program matches the source on {self.decisions_checked} decisions",
             f"  flash            {self.flash:,} bytes of constants, and a few kB of code",
-            f"  RAM              {counted(self.state, 'byte')} for each agent, and about {self.stack:,} of stack",
+            f"  RAM              {counted(self.state, 'byte')} for each agent, "
+            f"and about {self.stack:,} of stack",
             f"  multiplications  {self.multiplications:,} for each decision",
         ]
         return "\n".join([*lines, *describe_dropped(self.dropped)])

@@ -3,16 +3,20 @@
 import onnx
 import onnx_ir as ir
 
+from policyrunner.policies.compat import input_types
 from policyrunner.policies.errors import UnsupportedError
-from policyrunner.policies.graphs import schema_of
+from policyrunner.policies.graphs import ORDINARY_TYPES, attribute, schema_of
 from policyrunner.policies.graphs.builder import Names
+from policyrunner.policies.graphs.traits import CASTS, has
 from policyrunner.policies.graphs.weights import outline
 from policyrunner.policies.passes.noise import refuse_training
 from policyrunner.policies.passes.tidy import tidy
 
 OPSET = 18
 # The IR versions that brought element types, by the first number of each: 8-bit floats, 4-bit integers, ...
-_IR_OF_TYPES = {17: 9, 21: 10, 23: 11, 24: 12, 25: 13}
+_IR_OF_TYPES = {0: 8, 17: 9, 21: 10, 23: 11, 24: 12, 25: 13}
+# The standard's text for these has changed since 18, but their meaning only for wrapping and rounding up.
+_REWORDED = ("AveragePool", "Cast", "CastLike", "Gemm", "MaxPool", "Pad", "ReduceMax", "ReduceMin")
 _SHELTER = "policyrunner.stand_in"  # the converter refuses unknown operators in the standard's domain
 
 
@@ -61,23 +65,48 @@ def lift(model: ir.Model) -> ir.Model:
 
 def portable(model: ir.Model) -> onnx.ModelProto:
     """The model under the oldest opset and IR version that hold it, since onnx runs ahead of the runtimes."""
+    model = model.clone()
+    for node in (nodes := list(model.graph.all_nodes())):
+        if has(node, CASTS) and node.outputs[0].dtype in ORDINARY_TYPES:
+            for name in ("saturate", "round_mode"):  # they are about 8-bit floats
+                node.attributes.pop(name, None)
     proto = ir.serde.serialize_model(model)
-    used = {"", *(node.domain for node in model.graph.all_nodes())}
-    schemas = (schema_of(node) for node in model.graph.all_nodes() if not node.domain)
-    needed = max([OPSET, *(schema.since_version for schema in schemas if schema)])
-    opsets = {**model.opset_imports, "": min(model.opset_imports.get("", OPSET), needed)}
+    opset = min(model.opset_imports.get("", OPSET), max([OPSET, *map(_opset_needed, nodes)]))
+    used = {"", *(node.domain for node in nodes)}
+    opsets = {
+        domain: version for domain, version in {**model.opset_imports, "": opset}.items() if domain in used
+    }
     del proto.opset_import[:]
-    proto.opset_import.extend(onnx.helper.make_opsetid(*item) for item in opsets.items() if item[0] in used)
+    proto.opset_import.extend(onnx.helper.make_opsetid(*item) for item in opsets.items())
     values = [value for graph in model.graphs() for value in (*graph.inputs, *graph.initializers.values())]
-    values += [value for node in model.graph.all_nodes() for value in node.outputs]
-    newest = max(int(value.dtype or 0) for value in values)
+    newest = max(int(value.dtype or 0) for value in [*values, *(x for node in nodes for x in node.outputs)])
     proto.ir_version = max(
-        [
-            onnx.helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True),
-            *(version for first, version in _IR_OF_TYPES.items() if newest >= first),
-        ]
+        onnx.helper.find_min_ir_version_for(list(proto.opset_import), ignore_unknown=True),
+        *(version for first, version in _IR_OF_TYPES.items() if newest >= first),
     )
     return proto
+
+
+def _opset_needed(node: ir.Node) -> int:
+    """Most new versions of an operator only add types, and then 18 will do for a node that uses none."""
+    if node.domain or (schema := schema_of(node)) is None or schema.since_version <= OPSET:
+        return OPSET
+    if not onnx.defs.has(node.op_type, OPSET):
+        return schema.since_version
+    old = onnx.defs.get_schema(node.op_type, OPSET)
+    reworded = (
+        node.op_type in _REWORDED and attribute(node, "mode") != "wrap" and not attribute(node, "ceil_mode")
+    )
+    same = (
+        reworded or (bool(old.doc) and str(old.doc).split() == str(schema.doc).split())
+    ) and node.attributes.keys() <= old.attributes.keys()
+    for values, formals in ((node.inputs, list(old.inputs)), (node.outputs, list(old.outputs))):
+        for value, formal in zip(values, formals + formals[-1:] * len(values), strict=False):
+            if value is not None and value.name:
+                same &= value.dtype is not None and f"tensor({value.dtype.name.lower()})" in input_types(
+                    old, formal
+                )
+    return OPSET if same else schema.since_version
 
 
 def _spell_out(node: ir.Node, opset: int) -> None:

@@ -174,11 +174,19 @@ def test_a_model_that_onnxruntime_cannot_run_is_not_packed():
 
 @pytest.mark.parametrize(
     ("opset", "call", "version"),
-    [(11, "Sigmoid(x)", (8, 18)), (20, "Sigmoid(x)", (8, 18)), (20, "Gelu(x)", (9, 20))],
+    [
+        (11, "Sigmoid(x)", (8, 18)),
+        (21, "Cast<to=11, saturate=1>(x)", (8, 18)),
+        (21, "Pad(x, pads)", (8, 18)),
+        (19, 'Pad<mode="wrap">(x, pads)', (9, 19)),
+        (20, "Gelu(x)", (9, 20)),
+    ],
 )
 def test_it_has_the_lowest_ir_version_that_holds(opset, call, version):
     """ONNX's table of releases gives IR 8 for opset 18, and 9 for 19 and 20."""
-    source = model(f"(float[N, 2] x) => (float[N, 2] y) {{ h = {call} y = Tanh(h) }}", opset)
+    body = f"h = {call} t = Tanh(h) two = Gather<axis=1>(t, first) y = Cast<to=1>(two)"
+    numbers = {"pads": np.int64([0, 1, 0, 0]), "first": np.int64([1, 0])}
+    source = model(f"(float[N, 2] x) => (float[N, 2] y) {{ {body} }}", opset, **numbers)
     packed = pr.pack(source, observation_space=free(2), action_space=Box(-1, 1, (2,))).model
     assert (packed.ir_version, packed.opset_import[0].version) == version
     onnx.checker.check_model(packed, full_check=True)
