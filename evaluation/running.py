@@ -51,8 +51,10 @@ class Job:
         agent = player_for(policy, source, **options.for_agent)
         # The agent holds these now. As they were given, such as a live VecNormalize, they might not pickle.
         settled: dict[str, Any] = dict.fromkeys(options.for_agent)
-        if source.robot_facts and not options.info_keys:
-            settled["info_keys"] = source.metadata.get("info_keys", ())
+        if source.robot_facts:
+            settled["info_keys"] = [
+                *dict.fromkeys([*source.metadata.get("info_keys", ()), *options.info_keys])
+            ]
         return cls(agent, source, replace(options, **settled))
 
     def play(self, seeds: Sequence[int], until: float = math.inf) -> Generator[Episode, None, None]:

@@ -74,7 +74,8 @@ class AgentConfig:
         statistics = statistics_for(self.policy, normalize)
         with looked_at(outline_of(env, self.policy, by_user) if is_mjcf(env) else env) as seen:
             of_env, self.robot_facts = contract_of(seen, *spaces), facts_of(seen)
-        self.policy = as_policy(self.policy, None, with_settings(self.robot_facts, by_user).network)
+        network = with_settings(self.policy, self.robot_facts, by_user).network
+        self.policy = as_policy(self.policy, None, network)
         self.deterministic = bool(deterministic)
         self.keep = keep  # outputs of the model that a packed file gives too
         self.overrides = Contract(joints=of_env.joints).overridden(by_user)

@@ -71,7 +71,7 @@ def settle(
     robot: RobotFacts | None = None,
 ) -> Draft:
     """As much of the contract as can be settled, with the problems and the readings that were not taken."""
-    by_user = with_settings(robot, read_overrides(overrides))
+    by_user = with_settings(policy, robot, read_overrides(overrides))
     policy = as_policy(policy, network=by_user.network)
     # A robot's terms and targets come first, since they make the spaces that the network is fitted to.
     outer = robots.settle_robot(policy, by_user, robot, observation_space, action_space)

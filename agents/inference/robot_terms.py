@@ -6,8 +6,8 @@ from policyrunner.agents.contract import Contract, Reason
 from policyrunner.agents.contract.draft import BY_FILE, setting
 from policyrunner.agents.inference.names import suggests
 from policyrunner.agents.robots.description import sensor_sizes
+from policyrunner.agents.robots.draft import RobotDraft
 from policyrunner.agents.robots.metadata import named_joints
-from policyrunner.agents.robots.settling import RobotDraft
 from policyrunner.agents.robots.terms import (
     PER_JOINT,
     TERMS,

@@ -11,10 +11,9 @@ from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.inference.robot_terms import settle_terms
 from policyrunner.agents.robots.declarations import compact
 from policyrunner.agents.robots.description import Body, RobotFacts, by_joint, robot_spaces, servos_of
-from policyrunner.agents.robots.settling import FILL_IN, RobotDraft, rest_by_default, settle_servos
-from policyrunner.agents.robots.terms import (
-    terms_of,
-)
+from policyrunner.agents.robots.draft import RobotDraft
+from policyrunner.agents.robots.settling import FILL_IN, rest_by_default, settle_servos
+from policyrunner.agents.robots.terms import terms_of
 from policyrunner.agents.spaces import Space, brief, has_bounds, leaves
 from policyrunner.policies.policy import Policy
 

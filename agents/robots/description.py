@@ -49,6 +49,27 @@ class Body:
         """The joints in the order of the bodies, limb after limb."""
         return tuple(self.depths) or self.joints
 
+    @property
+    def orders(self) -> dict[str, Sequence[str]]:
+        """The orders in which simulators count the joints, under the words that follow "the joint order"."""
+
+        def depth(name: str) -> int:
+            return self.depths.get(name, 0)
+
+        limbs: list[list[str]] = []
+        for before, name in zip((None, *self.tree), self.tree, strict=False):
+            if before is None or depth(name) <= depth(before):
+                limbs.append([])
+            limbs[-1].append(name)
+        return {
+            "of the MJCF": self.joints,
+            "of the bodies": self.tree,
+            "of Isaac Lab": sorted(self.tree, key=depth),
+            "by depth and name": sorted(sorted(self.tree), key=depth),
+            "of Isaac Gym": [name for limb in sorted(limbs) for name in limb],
+            "by name": sorted(self.tree),
+        }
+
 
 @dataclass(frozen=True)
 class Servos:

@@ -37,6 +37,10 @@ def from_metadata(metadata: Mapping[str, str], body: Body) -> Declaration:
     }
     lists = {name: _numbers(listed(metadata, key), key) for name, key in keys.items()}
     driven = _driven(names, {len(values) for values in lists.values()}, body)
+    if set(lists["stiffness"]) == {1} and not any(
+        lists["damping"]
+    ):  # as it reads a motor, which has no gains
+        lists["stiffness"] = lists["damping"] = []
     found.settings |= {"joints.model": driven or None, "robot.terms": terms or None}
     for name, values in lists.items():
         if len(values) == len(names) != len(driven):

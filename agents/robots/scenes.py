@@ -68,10 +68,12 @@ class FileServo:
 
 
 def joint_actuators(model: Any) -> Iterator[tuple[int, int]]:
-    """Each actuator that moves one joint, with that joint."""
+    """Each actuator that moves one joint and is not switched off, with that joint."""
     kinds = import_mujoco().mjtTrn
     for actuator, kind in enumerate(model.actuator_trntype):
-        if kind in (int(kinds.mjTRN_JOINT), int(kinds.mjTRN_JOINTINPARENT)):
+        group = int(model.actuator_group[actuator])
+        is_off = group >= 0 and model.opt.disableactuator >> group & 1
+        if kind in (int(kinds.mjTRN_JOINT), int(kinds.mjTRN_JOINTINPARENT)) and not is_off:
             yield actuator, int(model.actuator_trnid[actuator, 0])
 
 
@@ -223,6 +225,8 @@ class Scene:
         self._drop_sensors(mujoco.mjtObj.mjOBJ_ACTUATOR, gone)
         for element in (*spec.keys, *spec.actuators):
             spec.delete(element)
+        spec.option.disableactuator = 0
+        spec.option.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_ACTUATION)
         for servo in servos:
             added = spec.add_actuator(name=servo.name, trntype=mujoco.mjtTrn.mjTRN_JOINT, target=servo.joint)
             added.dyntype, added.gaintype = mujoco.mjtDyn.mjDYN_NONE, mujoco.mjtGain.mjGAIN_FIXED

@@ -6,8 +6,9 @@ from typing import Any
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.robots.description import RobotFacts, robot_spaces, sensor_sizes
+from policyrunner.agents.robots.draft import RobotDraft
 from policyrunner.agents.robots.mjcf import read_mjcf
-from policyrunner.agents.robots.settling import RobotDraft, settle_servos
+from policyrunner.agents.robots.settling import settle_servos
 from policyrunner.agents.robots.terms import TERMS, terms_of
 from policyrunner.agents.spaces import leaves
 from policyrunner.policies.policy import Policy

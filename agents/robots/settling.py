@@ -1,20 +1,21 @@
 """Settling a robot's settings from all that declare some. It needs no graph, so an env can be made first."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from msgspec import structs
 
 from policyrunner.agents.contract import Contract, Joints, Level, Reason
-from policyrunner.agents.contract.draft import BY_FILE, BY_USER, Offer, offered, setting
-from policyrunner.agents.contract.robot import SERVO_LISTS, JointList, Term
+from policyrunner.agents.contract.draft import BY_FILE, BY_USER
+from policyrunner.agents.contract.robot import SERVO_LISTS
 from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.robots.declarations import Declaration
 from policyrunner.agents.robots.description import USUAL_RATE, RobotFacts, by_joint
+from policyrunner.agents.robots.draft import RobotDraft
 from policyrunner.agents.robots.files import from_yaml, settings_beside
 from policyrunner.agents.robots.metadata import from_metadata
 from policyrunner.agents.robots.terms import our_name
@@ -24,92 +25,22 @@ from policyrunner.tensors.errors import did_you_mean
 FILL_IN = "`check --write-contract FILE` writes a file to fill in, which --env-kwarg settings=FILE reads"
 
 _ALIKE = {"rtol": 0.05, "atol": 0.02}  # exporters round to three digits, and people further
+_HELD = 10  # a policy learnt with its other joints welded, and falls over a waist as soft as its legs
 _GAINS = {
     "stiffness": "the servos' proportional gains, in N m/rad: one number, or one for each joint",
     "damping": "the servos' derivative gains, in N m s/rad: one number, or one for each joint",
 }
 
 
-@dataclass
-class RobotDraft:
-    """The sections `joints`, `robot` and `terms` of a contract. Whoever sets a field first keeps it."""
-
-    facts: RobotFacts
-    contract: Contract = field(default_factory=Contract)
-    problems: dict[str, str] = field(default_factory=dict)  # by the setting at fault
-    warnings: list[str] = field(default_factory=list)
-    offers: list[Offer] = field(default_factory=list)
-    is_refused: bool = False  # no setting can make it fit, so nothing more is worth saying
-
-    def get(self, key: str) -> Any:
-        """The value of a setting such as "robot.rate"."""
-        part, name = self._place(key)
-        return getattr(part, name)
-
-    def set(self, key: str, value: Any, why: str, level: Level = "known") -> bool:
-        """Give a setting its value, unless it has one. Returns whether it was given."""
-        if value is None or self.get(key) is not None:
-            return False
-        setattr(*self._place(key), value)
-        self.contract.reasons[key] = Reason(level, why)
-        return True
-
-    def assume(self, key: str, value: Any, why: str, others: Mapping[str, Any] | None = None) -> bool:
-        """The same for the usual value, given each other reading's."""
-        if self.get(key) is not None:
-            return False
-        part, _, name = key.rpartition(".")
-        readings = {words: setting(part, **{name: other}) for words, other in (others or {}).items()}
-        self.offers += [Offer(part, words, chosen) for words, chosen in readings.items()]
-        ending = offered(readings) if readings else f"to confirm it, {setting(part, **{name: value})}"
-        return self.set(key, value, f"{why}; {ending}", "assumed")
-
-    def ask(self, key: str, what: str) -> None:
-        """Report a setting that only the user can give."""
-        self.contract.reasons[key] = Reason("ambiguous", f"nothing declares {what}")
-        self.problems.setdefault(key, f"{key} is missing: nothing declares {what}")
-
-    def refuse(self, key: str, problem: str) -> None:
-        self.problems.setdefault(key, problem)
-
-    def origin(self, key: str) -> str:
-        """A setting with its reason, for a message."""
-        return f"{key} ({self.contract.reasons[key].text.partition(';')[0]})"
-
-    def has_size(self, key: str, size: int, what: str) -> bool:
-        """Refuse a list, or an end of a range, that has not `size` numbers."""
-        value = self.get(key)
-        for each in value if key.endswith("clip") and value else [value]:
-            if isinstance(each, tuple) and len(each) != size:
-                self.refuse(key, f"{self.origin(key)} has {len(each)} numbers, for {what}; correct it")
-        if key.endswith("clip") and value and key not in self.problems and np.greater(*value).any():
-            self.refuse(key, f"{self.origin(key)} has its upper end first; swap them")
-        return key not in self.problems
-
-    def has_joints(self, key: str, known: tuple[str, ...], owner: str) -> bool:
-        """Refuse a list of joints with one that is repeated or unknown."""
-        names = self.get(key) or ()
-        if unknown := [name for name in names if name not in known]:
-            listed = ", ".join(map(repr, unknown[:6])) + ", ..." * (len(unknown) > 6)
-            hint = did_you_mean(unknown[0], known)
-            self.refuse(key, f"{self.origin(key)} names {listed}, which {owner} lacks; {hint}")
-        elif repeated := [name for name, count in Counter(names).items() if count > 1]:
-            self.refuse(key, f"{self.origin(key)} repeats {repeated[0]!r}; name each joint once")
-        return key not in self.problems
-
-    def mark_mjcf_order(self, name: str) -> None:
-        marked = {name, *(self.contract.robot.mjcf_order or ())}
-        self.contract.robot.mjcf_order = tuple(each for each in get_args(JointList) if each in marked)
-
-    def _place(self, key: str) -> tuple[Any, str]:
-        section, _, rest = key.partition(".")
-        term, _, name = rest.rpartition(".")
-        return self.contract.terms.setdefault(term, Term()) if term else getattr(self.contract, section), name
+def _is_controller(policy: Policy | None) -> bool:
+    """Whether a model was packed for a robot. A file of settings is about the network inside it."""
+    own = own_contract(policy) if policy else Contract()
+    return isinstance(own.observation_space, spaces.Dict) and bool(own.robot.rate) and not own.robot.terms
 
 
-def with_settings(facts: RobotFacts | None, by_user: Contract) -> Contract:
+def with_settings(policy: Policy | None, facts: RobotFacts | None, by_user: Contract) -> Contract:
     """A user's settings over those of the TOML that an env was given."""
-    data = facts and facts.settings and facts.settings.data
+    data = facts and facts.settings and not _is_controller(policy) and facts.settings.data
     return _in_our_names(data).overridden(_in_our_names(by_user)) if isinstance(data, Contract) else by_user
 
 
@@ -120,6 +51,11 @@ def settle_servos(policy: Policy | None, by_user: Contract, facts: RobotFacts) -
     draft.set("joints.env", body.joints, "they are the MJCF's")
     _take(draft, facts.given, "the env was given it")
     _take(draft, by_user, BY_USER)
+    if _is_controller(policy) and facts.settings:
+        draft.warnings.append(
+            f"it is a packed controller with its own settings, so {facts.settings.path} is not used"
+        )
+        facts = replace(facts, settings=None)
     first, *others = _declarations(policy if own.robot.rate is None else None, facts)
     _take_declared(draft, first)
     _take(draft, own, BY_FILE)
@@ -130,6 +66,8 @@ def settle_servos(policy: Policy | None, by_user: Contract, facts: RobotFacts) -
         _settle_gains(draft)
         _settle_pose(draft)
         draft.assume("robot.rate", USUAL_RATE, "nothing declares the control rate, so it is the usual 50 Hz")
+        if (rate := draft.get("robot.rate")) < 1:
+            draft.refuse("robot.rate", f"{draft.origin('robot.rate')} is {rate:g}; give it in Hz, such as 50")
         ranges = draft.contract.robot.command_ranges
         if ranges is not None and (len(ranges) != 3 or any(low > high for low, high in ranges)):
             problem = "needs three pairs, for forward, sideways and turn, each with its lower end first"
@@ -162,9 +100,26 @@ def _settings(contract: Contract) -> dict[str, Any]:
     return {key: value for key, value in _in_our_names(ours).settings().items() if key != "robot.mjcf_order"}
 
 
+def _in_order(contract: Contract, joints: tuple[str, ...]) -> Contract:
+    """A contract that was written for another MJCF of the robot has its `mjcf_order` lists in that one's."""
+    if sorted(written := contract.joints.env or ()) != sorted(joints):
+        return contract
+
+    def moved(value: Any) -> Any:
+        is_list = isinstance(value, tuple) and len(value) == len(joints)
+        return tuple(value[written.index(joint)] for joint in joints) if is_list else value
+
+    lists = {name: getattr(contract.robot, name) for name in contract.robot.mjcf_order or ()}
+    changes = {
+        name: value and tuple(map(moved, value)) if name == "target_clip" else moved(value)
+        for name, value in lists.items()
+    }
+    return structs.replace(contract, robot=structs.replace(contract.robot, **changes))
+
+
 def _take(draft: RobotDraft, contract: Contract, why: str, doubts: Mapping[str, Any] | None = None) -> None:
     """Take what is still open. A list keeps the order of the source that gave it."""
-    for key, value in _settings(contract).items():
+    for key, value in _settings(_in_order(contract, draft.facts.body.joints)).items():
         if key == "robot.default_pose" and draft.contract.robot.keyframe and not contract.robot.keyframe:
             continue
         taken = (
@@ -237,9 +192,12 @@ def _settle_gains(draft: RobotDraft) -> None:
         if (own := getattr(body, name)) is not None:
             _fill(draft, name, own, "the gains are those of the MJCF's servos")
         elif known:
-            middle = statistics.median(known.values())
-            held = tuple(0.0 if joint in body.sprung else middle for joint in body.joints)
-            _fill(draft, name, held, "it is the others' median, or 0 where there is a spring", "assumed")
+            firm = _HELD * statistics.median(known.values())
+            held = tuple(0.0 if joint in body.sprung else firm for joint in body.joints)
+            why = f"it is {_HELD} times the others' median, or 0 where there is a spring"
+            _fill(
+                draft, name, held, f"{why}, which stands for a weld and is too stiff for hardware", "assumed"
+            )
         elif draft.get(key) is None:
             draft.ask(key, what)
         if min(known.values(), default=0) < 0:
@@ -253,6 +211,7 @@ def _settle_pose(draft: RobotDraft) -> None:
         hint = did_you_mean(robot.keyframe, keys)
         draft.refuse("robot.keyframe", f"robot.keyframe: {body.name} has no such upright keyframe; {hint}")
         return
+    _warn_of_idle_keyframe(draft)
     usual = "home" if "home" in keys else next(iter(keys), None)
     if robot.default_pose is None and len(keys) == 1:
         draft.set("robot.keyframe", usual, "it is the MJCF's only upright keyframe")
@@ -260,12 +219,27 @@ def _settle_pose(draft: RobotDraft) -> None:
         others = {f"the default pose is {key!r}": key for key in keys if key != usual}
         draft.assume("robot.keyframe", usual, f"the default pose is the MJCF's keyframe {usual!r}", others)
     if (key := robot.keyframe or usual) is not None:
-        _fill(draft, "default_pose", body.keyframes[key], f"the pose is the MJCF's keyframe {key!r}")
+        level: Level = "known" if robot.keyframe else "assumed"
+        _fill(draft, "default_pose", body.keyframes[key], f"the pose is the MJCF's keyframe {key!r}", level)
     elif robot.default_pose is not None:
-        rest_by_default(draft)
+        rest_by_default(draft, "assumed")
 
 
-def rest_by_default(draft: RobotDraft) -> None:
+def _warn_of_idle_keyframe(draft: RobotDraft) -> None:
+    """A written contract has both, so a change of the keyframe alone would go unnoticed."""
+    body, key, pose = (
+        draft.facts.body,
+        draft.contract.robot.keyframe,
+        by_joint(draft.contract, "default_pose"),
+    )
+    is_whole = pose.keys() >= set(body.joints)
+    if key and is_whole and not _agree([pose[joint] for joint in body.joints], body.keyframes[key]):
+        draft.warnings.append(
+            f"{draft.origin('robot.default_pose')} is used, not the keyframe {key!r}; leave one of them out"
+        )
+
+
+def rest_by_default(draft: RobotDraft, level: Level = "known") -> None:
     """The pose in which a file is written will do for an env to start in, but is seldom a network's."""
     if (rest := draft.facts.body.rest) is not None:
-        _fill(draft, "default_pose", rest, "the pose is that in which the MJCF is written")
+        _fill(draft, "default_pose", rest, "the pose is that in which the MJCF is written", level)

@@ -34,7 +34,7 @@ _SPELLINGS = {
     "phase": ("gait_phase",),
 }
 _OURS = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-_MOTION = re.compile(r"motion|mimic|^ref(erence)?_")
+_MOTION = re.compile(r"(?<!loco)motion|mimic|^ref(erence)?_")
 _TERRAIN = re.compile(r"height_?(scan|map|measure)|measured_heights|terrain|scan_?dots")
 
 

@@ -46,8 +46,7 @@ class RobotEnv(gym.Env[Any, Array]):
         self._simulation = Simulation(mjcf, servos, conditions)
         self.model, self.data = self._simulation.model, self._simulation.data
         self.command = np.zeros(3)
-        self._last_step = conditions.max_episode_steps or max(1, round(conditions.duration * servos.rate))
-        self._push_steps = max(1, round(conditions.push_interval * servos.rate))
+        self._last_step, self._push_steps = conditions.steps(servos.rate), conditions.push_steps(servos.rate)
         self._camera: Camera | None = None
         self._steps: int | None = None
 

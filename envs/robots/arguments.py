@@ -37,6 +37,14 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     joint_damping: _Amount | None = None
     timestep: _Seconds | None = None
 
+    def steps(self, rate: float) -> int:
+        """The length of an episode."""
+        return self.max_episode_steps or max(1, round(self.duration * rate))
+
+    def push_steps(self, rate: float) -> int:
+        """The steps from one push to the next."""
+        return max(1, round(self.push_interval * rate))
+
 
 def plain(value: Any) -> Any:
     """An argument without numpy's types."""

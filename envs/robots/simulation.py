@@ -22,6 +22,7 @@ _CLEARANCE = 0.001
 _FALLEN_TILT = math.cos(1.0)
 _FALLEN_HEIGHT = 0.4  # of the base above the feet, as a share of that in the default pose
 _AT_LIMIT = 0.999
+_LEAST_FRICTION = 0.001  # with less, a contact's pyramid collapses and throws the robot
 
 
 class Simulation:
@@ -41,9 +42,14 @@ class Simulation:
         timestep = conditions.timestep or min(model.opt.timestep, _LONGEST_TIMESTEP)
         substeps = max(1, math.ceil(1 / servos.rate / timestep - 1e-6))
         if substeps > 10_000:
-            raise EnvError(f"a rate of {servos.rate:g} Hz needs {substeps:,} steps of physics; give it in Hz")
+            raise EnvError(f"a decision would take {substeps:,} steps of physics; give a longer timestep")
         model.opt.timestep = 1 / servos.rate / substeps
         self.delay = round(conditions.latency / model.opt.timestep)
+        if conditions.latency and not self.delay:
+            raise EnvError(
+                f"a latency of {conditions.latency:g} s would be none, in steps of {model.opt.timestep:g} s; "
+                f"also give timestep={conditions.latency:g}"
+            )
         self.torques = np.zeros((substeps, model.nv))
         self.limits = np.full((2, len(joints)), [[-np.inf], [np.inf]])
         for is_limited, ranges in (
@@ -86,14 +92,13 @@ class Simulation:
     def _set_world(self, conditions: Conditions) -> None:
         model, base = self.model, self.mjcf.base
         if conditions.friction is not None:
-            model.geom_friction[:, 0] = model.pair_friction[:, :2] = max(conditions.friction, 1e-5)
+            model.geom_friction[:, 0] = model.pair_friction[:, :2] = max(conditions.friction, _LEAST_FRICTION)
         if conditions.armature is not None:
             model.dof_armature[self.dofs] = conditions.armature
         if conditions.added_mass:
             welded = np.flatnonzero(model.body_weldid == base)
-            if (
-                mass := model.body_mass[(heaviest := welded[model.body_mass[welded].argmax()])]
-            ) + conditions.added_mass <= 0:
+            heaviest = welded[model.body_mass[welded].argmax()]
+            if (mass := model.body_mass[heaviest]) + conditions.added_mass <= 0:
                 raise EnvError(f"added_mass leaves nothing of the base's {mass:g} kg; take less away")
             model.body_mass[heaviest] += conditions.added_mass
         if conditions.added_mass or conditions.armature is not None:
@@ -110,8 +115,8 @@ class Simulation:
             low = next((z for z in self.base_qpos[2] + _DROPS if len(self._touching(z))), None)
             if low is None:
                 raise EnvError(
-                    "the robot has no feet: none of its geoms can touch the floor; give them spheres, "
-                    "capsules or boxes, with a contype or conaffinity that matches the floor's"
+                    'the robot has no feet, or no floor lies under them; add a <geom type="plane">, or give '
+                    "the feet spheres, capsules or boxes whose contype or conaffinity matches the floor's"
                 )
             high = low + _DROP
             for _ in range(10):

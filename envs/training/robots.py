@@ -117,7 +117,7 @@ def _factory(mjcf: Mjcf, player: Any, contract: ContractLike, arguments: Mapping
     if policy and not has_yaml and own_contract(policy).robot.rate is None:
         facts = replace(facts, beside={policy.sha256: settings_beside(policy)})
     stated = player.contract if isinstance(player, Agent) else read_overrides(contract)
-    draft = settle_servos(policy, with_settings(facts, stated), facts)
+    draft = settle_servos(policy, with_settings(policy, facts, stated), facts)
     rest_by_default(draft)
     servos = None if draft.problems else servos_of(draft.contract)
     zeros = (0.0,) * len(body.joints)
@@ -139,6 +139,8 @@ def _factory(mjcf: Mjcf, player: Any, contract: ContractLike, arguments: Mapping
     ranges, notes = servos and draft.contract.robot.command_ranges, []
     if ranges is None and conditions.command is None and servos:
         notes.append("nothing declares the commands' ranges, so it is to walk at 0.5 m/s; command= chooses")
+    if conditions.push and servos and conditions.push_steps(servos.rate) >= conditions.steps(servos.rate):
+        notes.append("an episode ends before the first push; shorten push_interval")
     conditions = structs.replace(
         conditions, sensors=tuple(dict.fromkeys(sensors)), command_ranges=ranges or conditions.command_ranges
     )

@@ -22,7 +22,7 @@ from policyrunner.envs.training import loaded, source_for
 from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
 from policyrunner.evaluation.diagnose.hypotheses import ROBOT_CAUSES, Cause, Hypothesis, hypotheses, offered
-from policyrunner.evaluation.diagnose.robots import in_pairs, robot_hypotheses
+from policyrunner.evaluation.diagnose.robots import in_pairs, is_slip, judged, robot_hypotheses
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.running import Job, run_job
 from policyrunner.evaluation.statistics.intervals import figure
@@ -33,7 +33,6 @@ CONFIDENCE = 0.95
 ROUNDS = 8  # of estimating statistics
 EPISODES_PER_ROUND = 4
 MAX_READINGS = 64  # of an ambiguous model
-_LEAST_SLIP = 0.05  # of the return
 _DEFAULTS = {"epsilon": 1e-8, "clip_obs": 10.0}  # those of Stable-Baselines3's VecNormalize
 _ESTIMATED = "normalise with estimated statistics"
 _ESTIMATED_ADVICE = (
@@ -48,7 +47,8 @@ class Trial(Contrast):
 
     Attributes:
         cause: "normalization", "decoding", "pixels", "sampling", "output", "input" or "network"; for a
-            robot also "joint order", "history layout", "scales", "phase" or "pose".
+            robot also "joint order", "history layout", "scales", "phase", "pose" or "terms".
+        verdict: As in a comparison; for a robot also "stays up".
         advice: How to make the change on the command line.
         options: The `normalize`, `contract` and `deterministic` that make it in `evaluate` or `Agent`.
     """
@@ -60,6 +60,10 @@ class Trial(Contrast):
     def to_dict(self) -> dict[str, Any]:
         """The trial as plain data."""
         return {"cause": self.cause, "advice": self.advice, **super().to_dict()}
+
+
+def _helps(trial: Trial) -> bool:
+    return is_slip(trial) if trial.cause in ROBOT_CAUSES else trial.verdict == "better"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,16 +86,7 @@ class Diagnosis:
     @property
     def best(self) -> Trial | None:
         """The best of the changes that are better beyond chance, or None if nothing helps."""
-        return next(filter(self._helps, self.trials), None)
-
-    def _helps(self, trial: Trial) -> bool:
-        """A robot's episodes are so alike that a few show a slip, and the least gain is beyond chance."""
-        if trial.cause not in ROBOT_CAUSES:
-            return trial.verdict == "better"
-        least = _LEAST_SLIP * trial.result.mean
-        is_sure = trial.verdict == "better" or (trial.interval is not None and trial.interval[0] > least)
-        is_rescued = self.baseline.success_rate == 0 and trial.result.success_rate == 1
-        return trial.result.success_rate != 0 and trial.difference > least and (is_sure or is_rescued)
+        return next(filter(_helps, self.trials), None)
 
     def to_dict(self) -> dict[str, Any]:
         """The diagnosis as plain data."""
@@ -290,10 +285,12 @@ class _Experiment:
 
     def ranked(self) -> list[Trial]:
         results = {hypothesis.name: result for hypothesis, result in self.played.items()}
-        trials = [
-            Trial(**vars(found), cause=tried.cause, advice=tried.advice, options=self._options(tried))
-            for tried, found in zip(self.played, contrast(self.baseline, results, CONFIDENCE), strict=True)
-        ]
+        trials = []
+        for tried, found in zip(self.played, contrast(self.baseline, results, CONFIDENCE), strict=True):
+            fields = vars(judged(found, self.baseline) if tried.cause in ROBOT_CAUSES else found)
+            trials.append(
+                Trial(**fields, cause=tried.cause, advice=tried.advice, options=self._options(tried))
+            )
         return sorted(trials, key=lambda trial: -trial.difference)
 
     def _estimate(self) -> dict[str, Any] | None:

@@ -29,14 +29,16 @@ Cause = Literal[
     "scales",
     "phase",
     "pose",
+    "terms",
 ]
 
-ROBOT_CAUSES = ("joint order", "history layout", "scales", "phase", "pose")
+ROBOT_CAUSES = ("joint order", "history layout", "scales", "phase", "pose", "terms")
 
 _CAUSE_OF_SETTING: dict[str, Cause] = {
     "joints.model": "joint order",
     "robot.history_layout": "history layout",
     "robot.keyframe": "pose",
+    "robot.terms": "terms",
     "terms.joint_pos.absolute": "pose",
     "terms.phase.period": "phase",
     "terms.phase.cosine_first": "phase",

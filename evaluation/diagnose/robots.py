@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,11 @@ from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.robot import SERVO_LISTS
 from policyrunner.agents.robots.description import Body
 from policyrunner.agents.robots.terms import frames, terms_of
+from policyrunner.evaluation.compare import Contrast
 from policyrunner.evaluation.diagnose.hypotheses import Cause, Hypothesis, setting_hypothesis
+from policyrunner.evaluation.result import Result
 
+_LEAST_SLIP = 0.05  # of the return
 _SCALES: dict[str, Mapping[str, Any]] = {
     "no scales": {},
     "legged_gym's scales": {
@@ -59,6 +63,25 @@ def in_pairs(slips: list[Hypothesis]) -> Iterator[Hypothesis]:
     return itertools.starmap(Hypothesis.followed_by, itertools.product(orders, layouts))
 
 
+def judged(found: Contrast, baseline: Result) -> Contrast:
+    """A robot's episodes are so alike that a few show a slip, so the interval alone gives the verdict.
+
+    Where that is too wide, as for two seeds, a robot that fell early on each and now on none still tells.
+    """
+    if found.verdict != "too few episodes to tell":
+        return found
+    if found.interval and not found.interval.low <= 0 <= found.interval.high:
+        return replace(found, verdict="better" if found.difference > 0 else "worse")
+    fell_early = baseline.success_rate == 0 and (2 * baseline.lengths <= found.result.lengths).all()
+    return replace(found, verdict="stays up") if fell_early and found.result.success_rate == 1 else found
+
+
+def is_slip(trial: Contrast) -> bool:
+    """Whether a change does more than tune a robot that walks, or put off its fall."""
+    gains = trial.difference > _LEAST_SLIP * trial.result.mean
+    return trial.verdict in ("better", "stays up") and gains and trial.result.success_rate != 0
+
+
 def _change(cause: Cause, name: str, settings: Mapping[str, Any]) -> Hypothesis:
     def text(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
@@ -71,25 +94,8 @@ def _mirrored(name: str) -> str:
 
 
 def _orders(body: Body, now: tuple[str, ...]) -> dict[tuple[str, ...], str]:
-    """The orders in which simulators and robots' own software count joints."""
-
-    def depth(name: str) -> int:
-        return body.depths.get(name, 0)
-
-    limbs: list[list[str]] = []
-    for before, name in zip((None, *body.tree), body.tree, strict=False):
-        if before is None or depth(name) <= depth(before):
-            limbs.append([])
-        limbs[-1].append(name)
-    named = {
-        "of the MJCF": body.joints,
-        "of the bodies": body.tree,
-        "of Isaac Lab": sorted(body.tree, key=depth),
-        "by depth and name": sorted(sorted(body.tree), key=depth),
-        "of Isaac Gym": list(itertools.chain(*sorted(limbs))),
-        "by name": sorted(body.tree),
-        "mirrored": list(map(_mirrored, now)),
-    }
+    """The other orders that the driven joints could have, each with its words."""
+    named = body.orders | {"mirrored": list(map(_mirrored, now))}
     orders: dict[tuple[str, ...], str] = {}
     for words, joints in named.items():
         order = tuple(name for name in joints if name in now)

@@ -22,7 +22,7 @@ from policyrunner.tensors.errors import UsageError, did_you_mean
 
 STATISTICS = ("mean", "median", "iqm", "tail_mean", "success_rate")
 TAIL = 0.1
-Verdict: TypeAlias = Literal["better", "worse", "identical", "too few episodes to tell"]
+Verdict: TypeAlias = Literal["better", "worse", "identical", "too few episodes to tell", "stays up"]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 import json
 import shlex
 import shutil
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import policyrunner as pr
-from policyrunner.evaluation.diagnose.robots import robot_hypotheses
+from policyrunner.evaluation.compare import contrast
+from policyrunner.evaluation.diagnose.robots import is_slip, judged, robot_hypotheses
 from policyrunner.evaluation.report.replay import replay_command
 from tests.envs.robots.test_controller import ROBOT, agent_for, assert_drives_as_trained
 from tests.evaluation.sweeps.plans import write_plan
@@ -39,13 +42,10 @@ def test_eval_reports_the_walk_and_its_command_repeats_it(tmp_path):
         "--set",
         "robot.damping=0.45",
     ]
-    assert (
-        "forward_speed: mean 0.4"
-        in run(
-            "eval", run_folder(tmp_path), "--env", MJCF, *arguments, "-n", 1, "-o", tmp_path / "r.json"
-        ).out
-    )
+    arguments += ["--info", "is_success", "-n", 1, "-o", tmp_path / "r.json"]
+    assert "forward_speed: mean 0.4" in run("eval", run_folder(tmp_path), "--env", MJCF, *arguments).out
     result = pr.Result.load(tmp_path / "r.json")
+    assert result.info["is_success"] == [True]
     again = run(*shlex.split(replay_command(result.provenance))[1:], "-n", 1, "--json")
     assert json.loads(again.out)["mean"] == result.mean
 
@@ -108,8 +108,36 @@ def test_diagnose_names_a_planted_joint_order(tmp_path):
     options = {"env_kwargs": {"duration": 0.6}, "backend": "numpy"}
     planted = run_folder(tmp_path, deploy(joint_ids_map=list(range(8))))
     best = pr.diagnose(planted, MJCF, 4, **options).best
-    assert (best.cause, best.name) == ("joint order", "use the joint order of Isaac Lab")
+    assert (best.cause, best.name, best.verdict) == (
+        "joint order",
+        "use the joint order of Isaac Lab",
+        "better",
+    )
     assert best.result.mean == pr.evaluate(POLICY, MJCF, 4, contract=SETTINGS, **options).mean
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "is_named"),
+    [
+        ([0.5, 0.6, 0.4], [18, 18.1, 18.2], "better", True),
+        ([0.5, 0.6], [12, 19], "stays up", True),
+        ([0.5], [19], "stays up", True),
+        ([0.5, 15], [12, 19], "too few episodes to tell", False),
+        ([0.5, 0.6, 0.4], [2.5, 2.6, 2.41], "better", False),
+        ([18, 18.1, 18.2], [18.3, 18.4, 18.51], "better", False),
+        ([18, 18.1, 18.2], [0.5, 0.6, 0.4], "worse", False),
+    ],
+)
+def test_a_cause_is_named_only_on_a_verdict(before, after, verdict, is_named):
+    def played(returns, falls_below):
+        stays = np.greater(returns, falls_below)
+        lengths = np.where(stays, 1000, np.multiply(returns, 50))
+        fields = {"seeds": range(len(returns)), "success_rate": stays.mean(), "mean": np.mean(returns)}
+        return SimpleNamespace(returns=np.array(returns), lengths=lengths, **fields)
+
+    baseline = played(before, 16)
+    trial = judged(contrast(baseline, {"change": played(after, 10)}, 0.95)[0], baseline)
+    assert (trial.verdict, is_slip(trial)) == (verdict, is_named)
 
 
 def test_diagnose_has_the_way_back_from_each_slip():

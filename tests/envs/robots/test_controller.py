@@ -1,6 +1,7 @@
 """Settings from each source, and the graph that they become, against plain loops."""
 
 import runpy
+import shlex
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -111,6 +112,57 @@ def test_a_map_may_count_motors_that_the_robot_lacks(tmp_path):
     assert pr.make_robot(MJCF, policy).model.actuator_gainprm[:, 0].tolist() == [1, 2, 3, 4, 5, 6, 7, 8]
 
 
+@pytest.mark.parametrize("stiffness", [[1, 2, 3, 4, 5, 6], [1, 2, 0, 0, 3, 4, 5, 6]])
+def test_joints_that_training_lacked_are_held_firmly(tmp_path, stiffness):
+    """Unitree's files list the gains by motor, with or without zeros for those that are absent."""
+    config = deploy(joint_ids_map=[0, 4, 6, 1, 5, 7], stiffness=stiffness, default_joint_pos=[0.1] * 6)
+    env = pr.make_robot(MJCF, settings=write_yaml(tmp_path / "a.yaml", config))
+    assert env.model.actuator_gainprm[:, 0].tolist() == [1, 2, 35, 35, 3, 4, 5, 6]
+
+
+def test_legged_gyms_yaml_for_the_hardware_holds_the_other_joints(tmp_path):
+    config = {"kps": [15] * 6, "kds": [0.4] * 6, "default_angles": [0.1] * 6, "action_scale": 0.25}
+    network, file = linear(29, 6)[0], write_yaml(tmp_path / "a.yaml", config)
+    held = {"robot.stiffness", "robot.damping", "robot.default_pose"}
+    assert held <= assumed(agent_for(network, settings=file))
+    write_yaml(file, config | {"arm_waist_kps": [7, 8], "arm_waist_kds": [1, 2], "arm_waist_target": [1, -1]})
+    agent = agent_for(network, settings=file)
+    assert not held & assumed(agent)
+    assert agent.contract.robot.stiffness == (*[15] * 6, 7, 8)
+    assert agent.act(next(readings(1)))[6:].tolist() == [1, -1]
+
+
+def test_a_map_for_other_motors_than_the_mjcfs_is_doubted(tmp_path):
+    """Here the hardware counts the right legs first."""
+    assert assumed(agent_for(run_folder(tmp_path))) == {"terms.phase.standing"}
+    policy = run_folder(tmp_path, deploy(joint_ids_map=[2, 0, 6, 4, 3, 1, 7, 5]))
+    reason = agent_for(policy).contract.reasons["joints.model"]
+    assert reason.level == "assumed"
+    assert_drives_as_trained(agent_for(policy, shlex.split(reason.text.partition("--set")[2])[0]))
+
+
+def test_gains_that_mjlab_reads_from_motors_are_none():
+    network, _ = linear(33, metadata=metadata(joint_stiffness=["1.000"] * 8, joint_damping=["-0.000"] * 8))
+    assert "robot.stiffness is missing" in problems(network)
+
+
+def test_mjlabs_scales_and_clips_are_read_and_the_last_of_a_key_counts():
+    lists = {
+        "command_names": ["locomotion"],
+        "observation_names": ["command", "joint_vel"],
+        "observation_terms_scale": ["0.500;1.200;0.300", "2.000"],
+        "observation_terms_clip": ["-inf;inf", "-1.000;1.000"],
+        "observation_terms_history_length": ["0.000", "0.000"],
+        "observation_terms_flatten_history_dim": ["1.000", "1.000"],
+    }
+    network, weights = linear(11, metadata=metadata(observation_names=["joint_vel", "command"]))
+    for key, value in metadata(**lists).items():
+        network.metadata_props.add(key=key, value=value)
+    (s,) = readings(1)
+    obs = np.hstack([s["command"] * [0.5, 1.2, 0.3], 2 * np.clip(s["joint_velocities"][ORDER], -1, 1)])
+    np.testing.assert_allclose(agent_for(network).act(s)[ORDER], POSE + 0.25 * obs @ weights, atol=1e-5)
+
+
 def test_the_metadatas_names_go_ahead_of_a_map_for_other_hardware(tmp_path):
     policy, names = onnx.load(POLICY), metadata()["joint_names"]
     onnx.helper.set_model_props(policy, {"joint_names": names, "action_scale": "0.25"})
@@ -187,7 +239,7 @@ def test_legged_gyms_yaml_implies_the_terms(tmp_path, size):
     config |= {"action_scale": 0.25, "cmd_scale": [2.0, 2.0, 0.25], "cmd_init": [0.5, 0, 0]}
     (network, weights), action, pose = linear(size), np.zeros(8), config["default_angles"]
     agent = agent_for(network, settings=write_yaml(tmp_path / "pup.yaml", config))
-    assert assumed(agent) == ({"terms.base_lin_vel.scale"} if size == 36 else set())
+    assert assumed(agent) == {35: set(), 33: {"robot.terms"}, 36: {"terms.base_lin_vel.scale"}}[size]
     for step, s in enumerate(readings(4)):
         obs = [
             0.25 * s["angular_velocity"],
@@ -424,3 +476,17 @@ def test_a_written_contract_is_the_same_agent(tmp_path):
     agent = agent_for(run_folder(tmp_path))
     (file := tmp_path / "all.toml").write_text(agent.contract.to_toml(), "utf-8")
     assert agent_for(POLICY, settings=file).fingerprint == agent.fingerprint
+
+
+def test_a_written_contract_keeps_its_lists_on_their_joints_in_another_mjcf(tmp_path):
+    agent = agent_for(run_folder(tmp_path, deploy(stiffness=[1, 2, 3, 4, 5, 6, 7, 8])))
+    (file := tmp_path / "all.toml").write_text(agent.contract.to_toml(), "utf-8")
+    swapped = mjcf(tmp_path, '(<motor joint="front_left_hip"/>)(.*)</actuator>', r"\2\1</actuator>")
+    gains = pr.make_robot(swapped, settings=file).model.actuator_gainprm[:, 0]
+    assert gains.tolist() == [2, 3, 4, 5, 6, 7, 8, 1]
+
+
+def test_a_keyframe_that_a_pose_overrules_is_reported(tmp_path):
+    key = f'<keyframe><key name="low" qpos="0 0 0.2 1 0 0 0 {"1 -2 " * 4}"/></keyframe><sensor>'
+    with pytest.warns(pr.PolicyRunnerWarning, match="is used, not the keyframe 'low'"):
+        agent_for(POLICY, [SETTINGS, "robot.keyframe=low"], mjcf(tmp_path, "<sensor>", key))

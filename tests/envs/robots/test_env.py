@@ -12,6 +12,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import policyrunner as pr
+from policyrunner.envs.options import RunOptions
+from policyrunner.envs.training.robots import robot_source
 from tests.support.cli import run
 from tests.support.robots import JOINTS, MJCF, POLICY, SERVOS, SETTINGS, mjcf
 
@@ -132,7 +134,33 @@ def test_a_push_sends_it_further_on_ice():
         return np.hypot(*steps[-1][0]["linear_velocity"][:2])
 
     assert speed(friction=0.01) == pytest.approx(0.5, abs=0.1)
+    assert speed(friction=0) == pytest.approx(0.5, abs=0.1)
     assert speed() < 0.3
+
+
+def test_conditions_that_would_change_nothing_say_so():
+    with pytest.raises(pr.PolicyRunnerError, match=r"also give timestep=0\.002"):
+        make(latency=0.002)
+    late, prompt = (hold(make(latency=x, timestep=0.002), 1, STAND + 0.2)[0][0] for x in (0.002, 0))
+    assert (late["joint_positions"] != prompt["joint_positions"]).all()
+    for interval, notes in ((4, ["an episode ends before the first push; shorten push_interval"]), (1, [])):
+        arguments = SERVOS | {"command": (0, 0, 0), "duration": 2, "push": 1, "push_interval": interval}
+        assert robot_source(None, MJCF, RunOptions(env_kwargs=arguments)).training.notes == notes
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ("<option [^/]*/>", '<option timestep="0.005"><flag actuation="disable"/></option>'),
+        (
+            *("<option ", '<option actuatorgroupdisable="0" ', "<motor joint", '<motor group="1" joint'),
+            *("<actuator>", '<actuator><position joint="rear_left_knee" forcerange="-1 1"/>'),
+        ),
+    ],
+    ids=["all", "a group"],
+)
+def test_actuators_that_a_file_switches_off_leave_the_servos_alone(tmp_path, changes):
+    np.testing.assert_equal(*(hold(make(file), 2, STAND + 1) for file in (MJCF, mjcf(tmp_path, *changes))))
 
 
 def test_latency_holds_the_targets_back():
@@ -154,7 +182,8 @@ def test_latency_holds_the_targets_back():
         ({"stiffness": None}, "robot.stiffness is missing"),
         ({"damping": -1}, "below 0"),
         ({"rate": 0}, "above 0"),
-        ({"rate": 0.002}, "give it in Hz"),
+        ({"rate": 0.02}, "give it in Hz"),
+        ({"rate": 1, "timestep": 1e-5}, "give a longer timestep"),
         ({"command_ranges": [[1, 0]] * 3}, "lower end first"),
         ({"sensors": ["accel"]}, "has no sensor 'accel'"),
         ({"render_mode": "ansi"}, "choose 'rgb_array'"),
@@ -255,7 +284,8 @@ def test_meshes_that_a_robot_needs_must_be_there(tmp_path, changes, message):
         (("<freejoint/>", ""), "give the robot's base a <freejoint/>"),
         (("<joint name[^>]*>", "", "<actuator>.*</actuator>", ""), "no hinge or slide joints"),
         (('<geom class="foot"/>', ""), "has no feet"),
-        (("<worldbody>", '<worldbody><geom type="plane" size="0 0 1" contype="2"/>'), "can touch the floor"),
+        (("<worldbody>", '<worldbody><geom type="plane" size="0 0 1" contype="2"/>'), "matches the floor's"),
+        (("<worldbody>", '<worldbody><geom type="box" size="1 1 1" pos="8 8 1"/>'), "no floor lies under"),
         (("</mujoco>", ""), "MuJoCo cannot load this"),
         (("<worldbody>", '<include file="absent.xml"/><worldbody>'), "MuJoCo cannot load this.*absent.xml"),
         (("^.*$", ""), "MuJoCo cannot load this"),
