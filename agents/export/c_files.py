@@ -46,7 +46,7 @@ class PackedC:
             f"the program matches the source on {self.decisions_checked} decisions",
             f"  flash            {self.flash:,} bytes of constants, and a few kB of code",
             f"  RAM              {counted(self.state, 'byte')} for each agent, "
-            f"and about {self.stack:,} of stack",
+            f"and {self.stack:,} of stack plus a few hundred",
             f"  multiplications  {self.multiplications:,} for each decision",
         ]
         return "\n".join([*lines, *describe_dropped(self.dropped)])
@@ -69,8 +69,8 @@ class PackedC:
 def pack_c(config: AgentConfig, masked: bool, path: Path, sources: Sequence[PathLike]) -> PackedC:
     """Convert, compare with the source, and only then write both files."""
     prefix, header = prefix_for(path), check_output(path.with_suffix(".h"), sources)
-    if header.exists() and MARK.encode() not in read_bytes(header, "header").partition(b"\n")[0]:
-        raise FileError(f"{header}: policyrunner did not write this header; move it, or choose another name")
+    for file in (path, header):
+        _refuse_others_code(file)
     decision = build_decision(
         config.policy,
         config.contract,
@@ -82,27 +82,35 @@ def pack_c(config: AgentConfig, masked: bool, path: Path, sources: Sequence[Path
     graph = decision.model.graph
     specs = {spec.name: spec for spec in map(spec_of, (*graph.inputs, *graph.outputs))}
     program = _converted(config, decision)
-    writer = SourceWriter(interface_of(prefix, config, decision, specs), decision, program)
+    interface = interface_of(prefix, config, decision, specs)
+    writer = SourceWriter(interface, decision, program)
 
     def run(feeds: dict[str, Array]) -> dict[str, Array]:
         given = writer.evaluate(feeds).items()
         return {name: x.reshape(1, *(specs[name].at(1) if name in specs else [-1])) for name, x in given}
 
     decisions = compare(config, masked, run, [1])
-    texts = {
-        header: writer.interface.header(header.name, _about(config), writer.work * writer.works_in_state),
-        path: writer.source(header.name, decisions),
-    }
-    with replacing(header, sources) as first, replacing(path, sources) as second:
-        first.write_bytes(texts[header].encode())
-        second.write_bytes(texts[path].encode())
-    work, memory = size_in_bytes(writer.work), size_in_bytes(writer.interface.memory)
-    state, stack = (memory + work, 0) if writer.works_in_state else (memory, work)
-    count = multiplications([result.operation for result in writer.results.values()])
-    text = writer.text
+    in_state = writer.work if writer.works_in_state else []
+    with replacing(header, sources) as new_header, replacing(path, sources) as new_source:
+        new_header.write_bytes(interface.header(header.name, _about(config), in_state).encode())
+        new_source.write_bytes(writer.source(header.name, decisions).encode())
     return PackedC(
-        path, header, text.flash, state, stack + text.stack, count, len(decisions), decision.dropped
+        path,
+        header,
+        flash=writer.text.flash,
+        state=size_in_bytes(interface.memory, in_state),
+        stack=writer.text.stack + (0 if in_state else size_in_bytes(writer.work)),
+        multiplications=multiplications([result.operation for result in writer.results.values()]),
+        decisions_checked=len(decisions),
+        dropped=decision.dropped,
     )
+
+
+def _refuse_others_code(file: Path) -> None:
+    """A slip such as `-o main.c` must not cost anyone their program."""
+    text = read_bytes(file, "C file") if file.exists() else b""
+    if text and MARK.encode() not in text.partition(b"\n")[0]:
+        raise FileError(f"{file}: policyrunner did not write this file; move it, or choose another name")
 
 
 def _about(config: AgentConfig) -> list[str]:
@@ -120,11 +128,8 @@ def _converted(config: AgentConfig, decision: Decision) -> RowProgram:
     refused: dict[tuple[str, str], list[str]] = {}
     for node in part.graph:
         if reason := backend.supports(node).reason:
-            reason = (
-                "there is no C for this operator"
-                if operator_name(node) not in backend.operators()
-                else reason
-            )
+            if operator_name(node) not in backend.operators():
+                reason = "there is no C for this operator"
             refused.setdefault((operator_name(node), reason), []).append(describe(node))
     if refused:
         remedy = "pack it as ONNX, or export it without that"

@@ -21,7 +21,9 @@ from policyrunner.policies.compiler.render.c import type_name
 from policyrunner.tensors import TensorSpec
 from policyrunner.tensors.errors import UsageError
 
-MARK = "Written by policyrunner"  # in the first line, which tells our headers from a user's own
+MARK = "Written by policyrunner"  # in the first line, which tells our files from a user's own
+
+_INCLUDED = ("features", "float", "math", "stddef", "stdint", "string")  # ours must not hide these headers
 
 # The lower-case words that C, C++ or their usual headers have taken.
 _RESERVED = """
@@ -126,9 +128,14 @@ def structure(name: str, members: Sequence[Member], *more: str) -> str:
     return f"typedef struct {{\n{body}}} {name};"
 
 
-def size_in_bytes(members: Iterable[Member]) -> int:
-    fields = [(member.name, member.dtype, (member.size,)) for member in members]
-    return max(1, np.dtype(fields, align=True).itemsize)
+def size_in_bytes(members: Iterable[Member], nested: Iterable[Member] = ()) -> int:
+    """Of a structure, which may end in another."""
+
+    def fields(members: Iterable[Member]) -> list[tuple[str, DType, tuple[int]]]:
+        return [(member.name, member.dtype, (member.size,)) for member in members]
+
+    inner = np.dtype(fields(nested), align=True)
+    return max(1, np.dtype([*fields(members), ("work", inner)], align=True).itemsize)
 
 
 def _word(text: str) -> str:
@@ -137,12 +144,7 @@ def _word(text: str) -> str:
 
 def prefix_for(path: Path) -> str:
     """What the names start with. The file's own name has to stand in an #include."""
-    if not re.fullmatch(r"[\w .+-]+", path.stem) or path.stem.lower() in (
-        "float",
-        "math",
-        "stdint",
-        "string",
-    ):
+    if not re.fullmatch(r"[\w .+-]+", path.stem) or path.stem.lower() in _INCLUDED:
         raise UsageError(
             f"{path}: C cannot include a header of that name; choose a plain one, such as policy.c"
         )

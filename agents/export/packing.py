@@ -49,7 +49,7 @@ def pack(
     sources = [*config.policy.files, *statistics, *contract_files(contract)]
     sources += config.robot_facts.paths if config.robot_facts else []
     path = None if output is None else check_output(output, sources)
-    if path and path.suffix.lower() in (".h", ".cc", ".cpp"):
+    if path and path.suffix.lower() in (".h", ".hh", ".hpp", ".cc", ".cpp", ".cxx", ".ino"):
         raise UsageError(f"{path}: for C or C++, name it {path.stem}.c; the header is written beside that")
     if path and path.suffix.lower() == ".c":
         return pack_c(config, _wants_mask_input(config), path, sources)

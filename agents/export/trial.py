@@ -59,9 +59,8 @@ def compare(config: AgentConfig, masked: bool, run: Run, batches: Sequence[int])
 def describe_dropped(dropped: Sequence[str]) -> list[str]:
     """A line about the source's outputs that a packed policy does not give, if there are any."""
     names = ", ".join(map(repr, dropped))
-    return [f"Dropped, as the action does not need them: {names}. To keep one, add --keep OUTPUT."] * bool(
-        dropped
-    )
+    line = f"Dropped, as the action does not need them: {names}. To keep one, add --keep OUTPUT."
+    return [line] if dropped else []
 
 
 def _sound_rows(source: DecisionBinding) -> Array:

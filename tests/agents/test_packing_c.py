@@ -77,6 +77,31 @@ def test_inexact_arithmetic_is_a_compile_error(pendulum, compiler, remedy):
     c.run(*command, *remedy.split())
 
 
+def test_float64_constants_cannot_be_cut_short(pendulum, tmp_path):
+    c.need("gcc")
+    command = ["gcc", "-fsyntax-only", "-fsingle-precision-constant"]
+    done = subprocess.run([*command, pendulum.path], capture_output=True, text=True)  # it normalises in those
+    assert (done.returncode, "-fno-single-precision-constant" in done.stderr) == (1, True)
+    c.run(*command, "-fno-single-precision-constant", pendulum.path)
+    c.run(*command, pr.pack(mlp(4, 2), "CartPole-v1", tmp_path / "policy.c").path)
+
+
+def test_it_is_clean_under_stricter_warnings(pendulum):
+    c.need("gcc")
+    more = "-Wshadow -Wconversion -Wdouble-promotion -Wcast-qual -Wundef -Wfloat-equal -Wmissing-prototypes"
+    c.run("gcc", "-fsyntax-only", "-DPOLICY_SELF_TEST", *c.WARNINGS, *more.split(), pendulum.path)
+
+
+def test_the_self_test_does_not_ask_which_nan_a_kept_output_holds(tmp_path):
+    network = model(
+        "(float[N, 1] x) => (float[N, 1] y, float[N, 1] z) { y = Neg(x) o = Sub(x, x) z = Div(o, o) }"
+    )
+    spaces = {"observation_space": free(1), "action_space": free(1)}
+    packed = pr.pack(network, output=tmp_path / "policy.c", contract="action.output=y", keep="z", **spaces)
+    played = c.play(packed.path, "gcc-O0", {"value": floats(1)})
+    assert (played.self_test, np.isnan(played.actions["z"]).all()) == (0, True)
+
+
 def test_it_has_no_mutable_global_and_calls_next_to_nothing(pendulum, tmp_path):
     c.need("aarch64-linux-gnu-gcc")
     c.run("aarch64-linux-gnu-gcc", "-O0", "-c", pendulum.path, "-o", tmp_path / "policy.o")
@@ -235,13 +260,22 @@ def test_what_c_cannot_express_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "problem"),
-    [("mine.c", "did not write this header"), ("a.cpp", "name it a.c"), ('a"b.c', "choose a plain one")],
+    [
+        ("mine.c", "mine.h: policyrunner did not write this"),
+        ("main.c", "main.c: policyrunner did not write this"),
+        ("a.cpp", "name it a.c"),
+        ("a.hpp", "name it a.c"),
+        ('a"b.c', "choose a plain one"),
+        ("math.c", "choose a plain one"),
+    ],
 )
 def test_a_bad_name_is_refused_and_nothing_is_lost(tmp_path, name, problem):
-    (header := tmp_path / "mine.h").write_text("int precious;\n")
+    files = dict.fromkeys(["mine.h", "main.c"], "int precious;\n")
+    for file, text in files.items():
+        (tmp_path / file).write_text(text)
     with pytest.raises(pr.PolicyRunnerError, match=problem):
         pr.pack(mlp(4, 2), "CartPole-v1", tmp_path / name)
-    assert (list(tmp_path.iterdir()), header.read_text()) == ([header], "int precious;\n")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == files
 
 
 def test_without_llvmlite_it_writes_the_same_files_over_its_own(tmp_path):

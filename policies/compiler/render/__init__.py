@@ -1,1 +1,1 @@
-"""The loop form as text: one file for each language."""
+"""The loop form as text: LLVM IR or C."""

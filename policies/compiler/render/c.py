@@ -90,6 +90,11 @@ def _cast(kind: str, operand: _Expression) -> _Expression:
     return _Expression(f"({kind}){operand.within(_PREFIXED)}", _PREFIXED)
 
 
+def _call(function: str, dtype: DType, operands: Iterable[_Expression]) -> _Expression:
+    """Of a function on floats, whose name ends in f for float32."""
+    return _Expression(f"{function}{'f' * (dtype.itemsize == 4)}({', '.join(x.text for x in operands)})")
+
+
 def _added(*positions: _Position) -> _Position:
     total: Counter[str] = Counter()
     for position in positions:
@@ -235,6 +240,8 @@ class _Renderer:
     def _expression(self, value: Value, *operands: _Expression) -> _Expression:
         kind, first = type_name(value.dtype), operands[0]
         match value.op:
+            case "*" if value.is_float:
+                return _call(f"{self.prefix}_mul", value.dtype, operands)
             case op if op in _LEVELS:
                 return self._binary(value, *operands)
             case "splat":
@@ -243,6 +250,8 @@ class _Renderer:
                 return _Expression(f"-{first.within(_ATOM)}", _PREFIXED)
             case "select":
                 return _Expression("{} ? {} : {}".format(*(x.within(_COMPARISON) for x in operands)), _LOOSE)
+            case "convert" if kind == "double" and value.operands[0].is_float:
+                return _Expression(f"{self.prefix}_widen({first.text})")
             case "convert":
                 return _cast(kind, first)
             case "bitcast" if value.is_float:
@@ -252,9 +261,7 @@ class _Renderer:
             case "bitcast":
                 bits = _Expression(f"{self.prefix}_{type_name(value.operands[0].dtype)}_bits({first.text})")
                 return bits if value.dtype.kind == "u" else _cast(kind, bits)
-        function = value.op + "f" * (value.dtype.itemsize == 4)
-        owner = f"{self.prefix}_" if value.op == "fma" else ""
-        return _Expression(f"{owner}{function}({', '.join(operand.text for operand in operands)})")
+        return _call(f"{self.prefix}_fma" if value.op == "fma" else value.op, value.dtype, operands)
 
     def _binary(self, value: Value, left: _Expression, right: _Expression) -> _Expression:
         op, dtype, level = value.op, value.operands[0].dtype, _LEVELS[value.op]

@@ -19,7 +19,8 @@ from policyrunner.policies.compiler import reference
 from policyrunner.policies.compiler.codegen.memory import PLAIN
 from policyrunner.policies.compiler.codegen.plan import write_plan
 from policyrunner.policies.compiler.render.c import type_name
-from policyrunner.policies.compiler.render.c_program import ProgramText, prelude
+from policyrunner.policies.compiler.render.c_prelude import prelude
+from policyrunner.policies.compiler.render.c_program import ProgramText
 from tests.policies.backends.native.support import (
     TARGETS,
     bits,
@@ -177,6 +178,28 @@ def products():
     return typed("float[batch, 2] x", "y = MatMul(x, w)", w=weights), [np.stack([c, a], 1)]
 
 
+def wide_products():
+    """The same in float64: sums that cancel, ties, and results at both ends of the range."""
+    rng = np.random.default_rng(0)
+    powers = np.ldexp(1.0, rng.choice([-1070, -1022, -537, -53, 0, 0, 53, 511, 1023], (2, 64)))
+    short = 1 + np.ldexp(1.0, -rng.choice([1, 26, 27, 52], (2, 64)))
+    a, b = np.where(rng.random((2, 64)) < 0.5, short, rng.uniform(1, 2, (2, 64))) * powers
+    a[:4], b[::2] = [0, -0.0, np.inf, np.nan], -b[::2]
+    with np.errstate(all="ignore"):
+        addends = [-a * b, *(np.ldexp(a * b, n) for n in (-200, -106, -53, -1, 53, 54)), a, 0 * a, 1 / a]
+    x = np.stack([np.concatenate(addends), np.tile(a, len(addends))], 1)
+    return typed("double[batch, 2] x", "y = MatMul(x, w)", w=np.stack([np.ones_like(b), b])), [x]
+
+
+def bait():
+    """gcc 12 turns the first into one fused instruction, and drops both casts of the second."""
+    body = "product = Mul(x, y) signed = Mul(z, signs) sum = Add(product, signed)"
+    body += " narrow = Cast<to=1>(x) wide = Cast<to=11>(narrow)"
+    inputs = ", ".join(f"double[batch, 2] {name}" for name in "xyz")
+    arrays = np.random.default_rng(0).standard_normal((3, 20, 2))
+    return typed(inputs, body, "sum, wide", signs=np.float64([-1, 1])), list(arrays)
+
+
 def with_random_inputs(proto, batch=7):
     return proto, random_inputs(part_of(proto), batch)
 
@@ -186,6 +209,8 @@ FAMILIES = {
     "double": lambda: every_function("double"),
     "integers": integers,
     "products": products,
+    "wide products": wide_products,
+    "bait": bait,
     "mixed": lambda: with_random_inputs(EVERYTHING),
     "images": lambda: with_random_inputs(residual_network()),
 }
@@ -195,7 +220,7 @@ TURNS = [
     *(("double", name) for name in ("aarch64", "g++")),
     *(("integers", name) for name in ("gcc-O2", "clang", "arm32")),
     *(("products", name) for name in ("arm32", "wasm")),
-    *(("mixed", "gcc-O0"), ("images", "gcc-O3")),
+    *(("wide products", "arm32"), ("bait", "gcc-O3"), ("mixed", "gcc-O0"), ("images", "gcc-O3")),
 ]
 if settings().max_examples > 100:
     TURNS = [(family, name) for family in FAMILIES for name in TOOLCHAINS]
