@@ -22,6 +22,7 @@ class Declaration:
     settings: dict[str, Any] = field(default_factory=dict)
     doubts: dict[str, tuple[str, Mapping[str, Any]]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def contract(self) -> Contract:
         """The settings, checked as a user's are."""

@@ -59,6 +59,8 @@ def _read_joints(found: Declaration, config: _Deploy, body: Body, named: Sequenc
     """The policy's joints, as the map or the model names them."""
     places, count = config.joint_ids_map or list(range(len(named or body.joints))), len(body.joints)
     gains = {"stiffness": config.stiffness, "damping": config.damping}
+    if config.stiffness and not any(config.stiffness):  # the gains lay in a model of the actuators
+        gains = {}
     is_named = len(named) == len(places)
     # The map counts the motors of the hardware, some of which a robot may lack.
     ranks = [sorted(places).index(place) for place in places] if len(places) == count else places
@@ -115,13 +117,18 @@ def _read_action(found: Declaration, config: _Deploy, joints: list[str], body: B
         )
     action = next(iter(actions.values()), _DeployAction())
     settings["robot.action_scale"] = compact(action.scale)
-    if action.offset != config.default_joint_pos:
+    driven, pose = _chosen(joints, action.joint_ids, found), config.default_joint_pos or []
+    if action.offset == 0 and any(pose) and len(pose) == len(joints):
+        why = f"{found.source} has a bare offset of 0, which its exporter also writes for the default pose"
+        offset = [pose[joints.index(joint)] for joint in driven]
+        found.assume("robot.action_offset", offset, why, {"the offset is 0": 0})
+    elif action.offset != pose:
         settings["robot.action_offset"] = compact(action.offset)
     if action.clip:
         is_one = not isinstance(action.clip[0], list | tuple)
         pairs = msgspec.convert([action.clip] if is_one else action.clip, list[tuple[float, float]])
         settings["robot.target_clip"] = [compact(ends) for ends in zip(*pairs, strict=True)]
-    if (driven := _chosen(joints, action.joint_ids, found)) != joints:
+    if driven != joints:
         settings["joints.model"] = driven
         found.doubts.pop("joints.model", None)  # its other reading is of all joints
         _relist(found, joints, body)

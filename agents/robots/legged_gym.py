@@ -1,5 +1,6 @@
 """The YAML of legged_gym's scripts for MuJoCo and for the hardware."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -7,6 +8,8 @@ import msgspec
 from policyrunner.agents.contract.robot import SERVO_LISTS
 from policyrunner.agents.robots.declarations import Declaration, compact
 from policyrunner.agents.robots.description import Body
+
+_TELLING = re.compile("period|phase|cycle|gait|clip|hist|stack|scale")  # keys that its users add
 
 
 class _LeggedGym(msgspec.Struct):
@@ -33,6 +36,11 @@ class _LeggedGym(msgspec.Struct):
 def read_legged_gym(found: Declaration, data: Any, body: Body) -> None:
     """Add what a file says to `found`. One of another shape raises msgspec's error."""
     config = msgspec.convert(data, _LeggedGym, strict=False)
+    if unread := [key for key in data if key not in config.__struct_fields__ and _TELLING.search(str(key))]:
+        found.warnings.append(
+            f"{found.source} has {', '.join(map(repr, unread))}, which legged_gym's own YAML lacks, so that "
+            "is not read; give it with --set, such as --set terms.phase.period=0.6"
+        )
     count, settings = len(config.kps), found.settings
     lists = {"stiffness": config.kps, "damping": config.kds, "default_pose": config.default_angles}
     if count > len(body.joints):

@@ -134,6 +134,7 @@ def _take(draft: RobotDraft, contract: Contract, why: str, doubts: Mapping[str, 
 
 def _take_declared(draft: RobotDraft, declaration: Declaration) -> None:
     contract = declaration.contract()
+    draft.warnings += declaration.warnings
     for problem in declaration.problems[:1] if not draft.is_refused else ():
         draft.refuse("robot", problem)
         draft.is_refused = True

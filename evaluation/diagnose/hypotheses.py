@@ -38,6 +38,7 @@ _CAUSE_OF_SETTING: dict[str, Cause] = {
     "joints.model": "joint order",
     "robot.history_layout": "history layout",
     "robot.keyframe": "pose",
+    "robot.action_offset": "pose",
     "robot.terms": "terms",
     "terms.joint_pos.absolute": "pose",
     "terms.phase.period": "phase",

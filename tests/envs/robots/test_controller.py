@@ -72,6 +72,11 @@ def assumed(agent):
     return {key for key, reason in agent.contract.reasons.items() if reason.level == "assumed"}
 
 
+def offer(agent, key):
+    """The other reading that an assumption offers, as a user would paste it."""
+    return shlex.split(agent.contract.reasons[key].text.partition("--set")[2])[0]
+
+
 def assert_drives_as_trained(agent):
     glue, network = runpy.run_path(str(FOLDER / "train.py"))["Glue"](), session(str(POLICY))
     for sensors in readings(25):
@@ -136,12 +141,25 @@ def test_a_map_for_other_motors_than_the_mjcfs_is_doubted(tmp_path):
     """Here the hardware counts the right legs first."""
     assert assumed(agent_for(run_folder(tmp_path))) == {"terms.phase.standing"}
     policy = run_folder(tmp_path, deploy(joint_ids_map=[2, 0, 6, 4, 3, 1, 7, 5]))
-    reason = agent_for(policy).contract.reasons["joints.model"]
-    assert reason.level == "assumed"
-    assert_drives_as_trained(agent_for(policy, shlex.split(reason.text.partition("--set")[2])[0]))
+    assert_drives_as_trained(agent_for(policy, offer(agent_for(policy), "joints.model")))
 
 
-def test_gains_that_mjlab_reads_from_motors_are_none():
+def test_an_offset_that_the_exporter_left_at_zero_is_the_default_pose(tmp_path):
+    agent = agent_for(run_folder(tmp_path, deploy(actions={"joint_pos": {"scale": 0.25, "offset": 0.0}})))
+    assert "robot.action_offset" in assumed(agent)
+    assert_drives_as_trained(agent)
+
+
+def test_keys_that_legged_gyms_users_add_are_reported(tmp_path):
+    config = {"kps": [15] * 8, "kds": [0.4] * 8, "default_angles": POSE, "action_scale": 0.25}
+    file = write_yaml(tmp_path / "a.yaml", config | {"gait_period": 0.6, "xml_path": "a.xml"})
+    with pytest.warns(pr.PolicyRunnerWarning, match="has 'gait_period', which"):
+        agent = agent_for(linear(35)[0], "terms.phase.period=0.6", settings=file)
+    assert agent.contract.terms["phase"].period == 0.6
+
+
+def test_gains_that_an_exporter_reads_from_motors_are_none(tmp_path):
+    assert "robot.stiffness is missing" in problems(run_folder(tmp_path, deploy(stiffness=[0] * 8)))
     network, _ = linear(33, metadata=metadata(joint_stiffness=["1.000"] * 8, joint_damping=["-0.000"] * 8))
     assert "robot.stiffness is missing" in problems(network)
 
@@ -240,6 +258,9 @@ def test_legged_gyms_yaml_implies_the_terms(tmp_path, size):
     (network, weights), action, pose = linear(size), np.zeros(8), config["default_angles"]
     agent = agent_for(network, settings=write_yaml(tmp_path / "pup.yaml", config))
     assert assumed(agent) == {35: set(), 33: {"robot.terms"}, 36: {"terms.base_lin_vel.scale"}}[size]
+    if size == 33:
+        other = offer(agent, "robot.terms")
+        assert agent_for(network, other, settings=tmp_path / "pup.yaml").contract.robot.terms[0] == "command"
     for step, s in enumerate(readings(4)):
         obs = [
             0.25 * s["angular_velocity"],

@@ -38,9 +38,9 @@ def test_a_packed_onnx_file_needs_no_other(tmp_path):
         "it was packed for 50 Hz, and runs at 25"
     ]
     for settings in (SETTINGS, tmp_path / "params" / "deploy.yaml"):  # as when it is compared with its source
-        options = BRIEF | {"env_kwargs": BRIEF["env_kwargs"] | {"settings": settings}}
-        with pytest.warns(pr.PolicyRunnerWarning, match=f"{settings.name} is not used"):
-            assert pr.evaluate(packed, MJCF, 1, **options).mean == pytest.approx(wanted, rel=1e-5)
+        env = pr.make_robot(MJCF, packed, settings=settings)
+        assert env.model.actuator_gainprm[:, 0].tolist() == list(range(11, 19))
+        assert pr.check(packed, env).warnings[0].endswith(f"{settings.name} is not used")
 
 
 def test_its_metadata_is_in_the_envs_order_and_lists_no_terms():
