@@ -270,28 +270,42 @@ def reduce(
 
 
 def concatenate(tensors: Sequence[RowTensor], axis: int) -> RowTensor:
+    """Side by side along an axis. If all were only reordered, as images are, in the layout of the first."""
     first, *others = pieces = [tensor for tensor in tensors if tensor.size]
     if not others:
         return first
+    if any(_reordering(piece.operation) is None for piece in pieces):
+        return _joined(pieces, axis)
+    order = _layout(first)
+    joined = _joined([piece.transpose(order) for piece in pieces], order.index(axis % len(order)))
+    return joined.transpose(np.argsort(order).tolist())
+
+
+def _joined(pieces: Sequence[RowTensor], axis: int) -> RowTensor:
     ends = np.cumsum([piece.shape[axis] for piece in pieces])
-    shape = list(first.shape)
+    shape = list(pieces[0].shape)
     shape[axis] = int(ends[-1])
     positions = [block.ravel() for block in np.split(positions_in(*shape), ends[:-1], axis)]
     operands = tuple(piece.operation for piece in pieces)
-    return RowTensor(Join(first.dtype, math.prod(shape), operands, positions), tuple(shape))
+    return RowTensor(Join(pieces[0].dtype, math.prod(shape), operands, positions), tuple(shape))
 
 
 def padded(x: RowTensor, widths: Sequence[Sequence[int]], fill: RowTensor) -> RowTensor:
     """With so many of one number before and after each axis, and in the layout that it had."""
     if not np.any(widths):
         return x
-    order = np.argsort([-abs(stride) for stride in strides_of(x) or (0,) * len(x.shape)], kind="stable")
-    x = x.transpose(order.tolist())
+    x = x.transpose(order := _layout(x))
     inside = np.pad(np.ones(x.shape, bool), np.asarray(widths)[order])
     positions = [np.flatnonzero(inside), np.flatnonzero(~inside)]
     operands = x.operation, fill.reshape().broadcast(positions[1].shape).operation
     joined = RowTensor(Join(x.dtype, inside.size, operands, positions), inside.shape)
     return joined.transpose(np.argsort(order).tolist())
+
+
+def _layout(x: RowTensor) -> list[int]:
+    """The axes as they lie in memory, the outermost first."""
+    strides = strides_of(x) or [0] * len(x.shape)
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
 def strides_of(x: RowTensor) -> list[int] | None:

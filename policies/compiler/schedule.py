@@ -76,10 +76,7 @@ def uniform(operation: Operation) -> float | None:
 
 
 def schedule(outputs: Sequence[Operation]) -> list[FusedStep]:
-    """The steps that the outputs need, in order. A Map joins the formula of its users if they share one.
-
-    Convolutions and all that leads to them come first, and take single rows: one image fills the cache.
-    """
+    """The steps that the outputs need, in order. A Map joins the formula of its users if they share one."""
     steps: list[FusedStep] = []
     # For each operation, the formulas that use it; None stands for a user that needs it in memory.
     users: dict[Operation, set[Formula | None]] = defaultdict(set, {output: {None} for output in outputs})
@@ -102,13 +99,37 @@ def schedule(outputs: Sequence[Operation]) -> list[FusedStep]:
             steps.append(FusedStep(operation, operation, []))
         for operand, formula in zip(operation.operands, formulas, strict=True):
             users[operand].add(formula)
-    ahead: set[Operation] = set()
+    return _in_stages(steps[::-1])
+
+
+def _in_stages(steps: Sequence[FusedStep]) -> list[FusedStep]:
+    """Convolutions and what leads to them take single rows, since one image fills the cache.
+
+    A dense layer on a plain vector goes ahead of them if it can, so that a block of rows shares its weights.
+    """
+    convolved: set[Operation] = set()
+    layers = []
     for step in steps:
-        step.single = step.result in ahead or (
-            isinstance(step.operation, Dense) and bool(step.operation.window)
-        )
-        ahead.update(step.reads if step.single else ())
-    return [step for single in (True, False) for step in reversed(steps) if step.single == single]
+        layer = step.operation
+        if (isinstance(layer, Dense) and layer.window) or not convolved.isdisjoint(step.reads):
+            convolved.add(step.result)
+        elif isinstance(layer, Dense) and layer.size == layer.weights.shape[1]:
+            layers.append(step)
+    needed = _leading_to([s for s in steps if isinstance(s.operation, Dense) and s.operation.window], steps)
+    early = _leading_to([step for step in layers if step in needed], steps)
+    for step in needed - early:
+        step.single = True
+    return sorted(steps, key=lambda step: (step not in early, not step.single))
+
+
+def _leading_to(ends: Sequence[FusedStep], steps: Sequence[FusedStep]) -> set[FusedStep]:
+    """Those steps, and all that they need."""
+    found, wanted = set(), {step.result for step in ends}
+    for step in reversed(steps):
+        if step.result in wanted:
+            found.add(step)
+            wanted.update(step.reads)
+    return found
 
 
 def reachable(outputs: Sequence[Operation]) -> set[Operation]:

@@ -6,6 +6,7 @@ worked off in blocks of rows. The scratch holds the temporaries for single rows,
 
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -90,10 +91,9 @@ class _ModuleWriter:
 
     def write(self, arrays: int) -> Module:
         plan, block_rows = self.plan, _block_rows(self.row_bytes, self.pool_bytes)
-        stages = [
-            self._stages([k for k in plan.kernels if k.step.single == single]) for single in (True, False)
-        ]
-        source = self._source(_entry(stages[0], stages[1], arrays, block_rows))
+        runs = itertools.groupby(plan.kernels, lambda kernel: kernel.step.single)
+        stages = [(single, self._stages(list(kernels))) for single, kernels in runs]
+        source = self._source(_entry(stages, arrays, block_rows))
         imports = frozenset(name for name in self.declarations if not name.startswith("llvm."))
         pool = aligned(self.pool_bytes)
         for constant in plan.constants:
@@ -173,9 +173,10 @@ class _Stage(Function):
         return self.offset(address, "i8", integer(fixed + start * itemsize))
 
 
-def _entry(for_single: Sequence[str], for_block: Sequence[str], arrays: int, block_rows: int) -> Function:
+def _entry(stages: Sequence[tuple[bool, list[str]]], arrays: int, block_rows: int) -> Function:
     """A C function for Python, bound to a tuple that has an array for each slot of the table.
 
+    It calls each list of stages for single rows if it is marked so, and else for the whole block.
     In the place of the fault it has a tuple: None to return, then for each fault a function that raises.
     """
     bound, slots = Typed("ptr", "%bound"), TableSlot.ARRAYS + arrays
@@ -193,12 +194,11 @@ def _entry(for_single: Sequence[str], for_block: Sequence[str], arrays: int, blo
     start, stop = (entry.load("i64", _frame(entry, end)) for end in (Frame.START, Frame.STOP))
     with entry.loop(start, stop, block_rows) as first:
         count = entry.least(entry.operate("sub", stop, first), integer(block_rows))
-        if for_single:
-            with entry.loop(integer(0), count, 1) as row:
-                for stage in for_single:
-                    entry.call(stage, "void", _TABLE, entry.operate("add", first, row), row, integer(1))
-        for stage in for_block:
-            entry.call(stage, "void", _TABLE, first, integer(0), count)
+        for single, names in stages:
+            with entry.loop(integer(0), count, 1) if single else nullcontext(integer(0)) as row:
+                rows = entry.operate("add", first, row), row, integer(1) if single else count
+                for name in names:
+                    entry.call(name, "void", _TABLE, *rows)
         blocks = _frame(entry, Frame.BLOCKS)
         entry.write(f"store {entry.operate('add', entry.load('i64', blocks), 1)}, {blocks}")
     entry.call("PyEval_RestoreThread", "void", thread)

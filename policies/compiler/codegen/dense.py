@@ -26,8 +26,8 @@ PLAIN_BYTES = 1024  # of the sums that plain loops keep on the stack
 
 
 def write_layer(kernel: Kernel, layer: Dense) -> None:
-    kind = _DotProducts if layer.is_narrow else _Sparse if _Sparse.suits(layer, kernel.machine) else _Tiles
-    kind(kernel, layer).write()
+    kinds = (_DotProducts, _Sparse, _Depthwise, _Tiles)
+    next(kind for kind in kinds if kind.suits(layer, kernel.machine))(kernel, layer).write()
 
 
 def _even_share(total: int, most: int) -> int:
@@ -47,6 +47,10 @@ class _Layer:
         others = [leaf for leaf in self.epilogue.leaves if leaf is not layer] if self.epilogue else []
         self.ends = {end: kernel.rows(end).first for end in (*others, kernel.step.result)}
 
+    @staticmethod
+    def suits(layer: Dense, machine: Machine) -> bool:
+        return True
+
     def finish(self, total: Value, place: Index, offset: int = 0) -> None:
         """Apply the epilogue to sums, and store them."""
         ends = {end: first + place + offset for end, first in self.ends.items()}
@@ -63,7 +67,7 @@ class _Tiles(_Layer):
     def __init__(self, kernel: Kernel, layer: Dense) -> None:
         super().__init__(kernel, layer)
         window = layer.window
-        self.groups = window.groups if window else 1
+        self.groups = self._groups()
         self.columns = self.width // self.groups
         self.terms = window.terms if window else ((self.depth, 1),)
         self.start = kernel.sequence(window.starts) if window else lambda row: row * self.depth
@@ -73,6 +77,9 @@ class _Tiles(_Layer):
         self.weights = kernel.constant(kernel.memory.add("weights", shape, layer.dtype, self._pack))
         biases = np.pad(layer.biases.reshape(self.groups, -1), [(0, 0), (0, self.padded - self.columns)])
         self.bias = kernel.constant(kernel.memory.copy("bias", biases))
+
+    def _groups(self) -> int:
+        return self.layer.window.groups if self.layer.window else 1
 
     def _lengths(self) -> tuple[int, int]:
         """Of a vector and of a panel. The tallest tile and one line of weights fill the registers."""
@@ -128,39 +135,43 @@ class _Tiles(_Layer):
         return self.panel * max(1, vectors * self.length // self.panel)
 
     def _tile(self, group: Index, row: Index, height: int, column: Index, columns: int) -> None:
-        if window := self.layer.window:
-            inputs = [self.x + group * window.group_stride + self.start(row + i) for i in range(height)]
-        else:
-            first = self.x + self.start(row)
-            inputs = [first + i * self.depth for i in range(height)]
-        starts = range(0, columns, self.length)
-        offsets = [start // self.panel * self.panel * (self.depth - 1) + start for start in starts]
-        sums = [self.code.constant(0, self.layer.dtype, self.length)] * (height * len(offsets))
+        inputs, starts = self._inputs(group, row, height, column), range(0, columns, self.length)
+        sums = [self.code.constant(0, self.layer.dtype, self.length)] * (height * len(starts))
         packed = group * self.padded + column
-        sums = self._sum(sums, inputs, self.weights + packed * self.depth, offsets, self.terms)
+        sums = self._sum(sums, inputs, self.weights + packed * self.depth, columns, self.terms)
         place = row * self.width + (group * self.columns + column)
         for j, start in enumerate(starts):
             bias = (self.bias + packed + start).load(self.length)
             kept = range(min(self.length, columns - start))
-            for i, total in enumerate(sums[j :: len(offsets)]):
+            for i, total in enumerate(sums[j :: len(starts)]):
                 self.finish((total + bias).shuffle(kept), place, i * self.width + start)
+
+    def _inputs(self, group: Index, row: Index, height: int, column: Index) -> list[Pointer]:
+        """The first term of each row of a tile."""
+        if window := self.layer.window:
+            return [self.x + group * window.group_stride + self.start(row + i) for i in range(height)]
+        first = self.x + self.start(row)
+        return [first + i * self.depth for i in range(height)]
+
+    def _factors(self, x: Pointer, columns: int) -> list[Value]:
+        """What one term of a row multiplies each vector of weights by."""
+        return [x.load().splat(self.length)] * math.ceil(columns / self.length)
 
     def _sum(
         self,
         sums: list[Value],
         inputs: Sequence[Pointer],
         weights: Pointer,
-        offsets: Sequence[int],
+        columns: int,
         terms: Sequence[tuple[int, int]],
     ) -> list[Value]:
         """Add terms to each sum of a tile, in a loop for each of their axes."""
         if not terms:
+            starts = range(0, columns, self.length)
+            offsets = (start // self.panel * self.panel * (self.depth - 1) + start for start in starts)
             vectors = [(weights + offset).load(self.length) for offset in offsets]
-            updated: list[Value] = []
-            for x in inputs:
-                factor = x.load().splat(self.length)
-                updated += [factor.fma(vector, sums[len(updated) + j]) for j, vector in enumerate(vectors)]
-            return updated
+            pairs = (pair for x in inputs for pair in zip(self._factors(x, columns), vectors, strict=True))
+            return [factor.fma(vector, total) for (factor, vector), total in zip(pairs, sums, strict=True)]
         (count, stride), *inner = terms
         line = self.panel * math.prod(count for count, _ in inner)
         # The tallest tiles do nearly all of a large job, so only there is unrolling worth its code.
@@ -173,8 +184,27 @@ class _Tiles(_Layer):
             here, lines = [x + k.index * stride for x in inputs], weights + k.index * line
             for n in range(unrolled):
                 moved = [x + n * stride for x in here]
-                k.carried = self._sum(k.carried, moved, lines + n * line, offsets, inner)
+                k.carried = self._sum(k.carried, moved, lines + n * line, columns, inner)
         return k.carried
+
+
+class _Depthwise(_Tiles):
+    """Each channel is a group of its own. They lie side by side, so one tile takes many of them."""
+
+    @staticmethod
+    def suits(layer: Dense, machine: Machine) -> bool:
+        window = layer.window
+        return window is not None and window.group_stride == 1 and window.groups == layer.weights.shape[1]
+
+    def _groups(self) -> int:
+        return 1
+
+    def _inputs(self, group: Index, row: Index, height: int, column: Index) -> list[Pointer]:
+        return [x + column for x in super()._inputs(group, row, height, column)]
+
+    def _factors(self, x: Pointer, columns: int) -> list[Value]:
+        starts, length = range(0, columns, self.length), self.length
+        return [(x + start).load(min(length, columns - start)).filled(length, 0) for start in starts]
 
 
 class _Sparse(_Tiles):
@@ -223,7 +253,7 @@ class _Sparse(_Tiles):
         begun = (first > 0).splat(length)
         sums = [select(begun, (y + start).load(len(kept[start])).filled(length, 0), 0) for start in kept]
         with code.loop(0, count, 1, sums, nonzero=x) as k:
-            k.carried = self._sum(k.carried, [x + k.index], weights + k.index * self.panel, list(kept), ())
+            k.carried = self._sum(k.carried, [x + k.index], weights + k.index * self.panel, columns, ())
         with code.when(first + count < self.depth):
             for start, total in zip(kept, k.carried, strict=True):
                 (y + start).store(total.shuffle(kept[start]))
@@ -235,6 +265,10 @@ class _Sparse(_Tiles):
 
 class _DotProducts(_Layer):
     """For a narrow layer: vectors run along the inputs, and are folded at the end."""
+
+    @staticmethod
+    def suits(layer: Dense, machine: Machine) -> bool:
+        return layer.is_narrow
 
     def write(self) -> None:
         kernel, code, rest = self.kernel, self.code, self.depth % PARTS

@@ -77,7 +77,8 @@ class Fact(Enum):
 class MemoryMap:
     """The home of each result: one of the caller's arrays, a temporary, or a constant.
 
-    A temporary is used again after its last reader, to stay in the cache.
+    A temporary is used again after its last reader, to stay in the cache. Not so one for a block whose last
+    reader takes single rows: the later rows are still to be read when the first has gone through.
     """
 
     def __init__(self, steps: Sequence[FusedStep], arguments: dict[Operation, Argument]) -> None:
@@ -93,7 +94,7 @@ class MemoryMap:
                 self.homes[result] = self._temporary(result, single, free)
             for source in dict.fromkeys(step.reads):
                 if last_reader[source] is step and isinstance(home := self.homes.get(source), Temporary):
-                    free.append(home)
+                    free += [home] if home.single == step.single else []
 
     def _temporary(self, result: Operation, single: bool, free: list[Temporary]) -> Temporary:
         """The smallest free one that is large enough, or else the largest, grown."""

@@ -34,7 +34,7 @@ from policyrunner.tensors import TensorSpec
 
 @dataclass(frozen=True)
 class Plan:
-    """To run it, call each kernel in turn. Those of `single` steps come first, and take one row a call."""
+    """To run it, call each kernel in turn. Those of `single` steps lie together, and take one row a call."""
 
     kernels: list[Kernel]
     constants: list[Constant]

@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from policyrunner.policies.compiler.codegen.memory import Address, Argument, Fact, Kernel
 from policyrunner.policies.compiler.instructions import INT64, Index, Pointer, Value, length_for, select
-from policyrunner.policies.compiler.operations import PARTS, Lookup, Operation, Reduce, RowInput, source_of
+from policyrunner.policies.compiler.operations import (
+    PARTS,
+    Lookup,
+    Operation,
+    Reduce,
+    RowInput,
+    View,
+    source_of,
+)
 from policyrunner.policies.compiler.schedule import Formula
 from policyrunner.tensors import Array, TensorSpec
 
@@ -82,6 +91,39 @@ def fold(combine: Callable[[Value, Value], Value], vectors: Sequence[Value]) -> 
 
 def write_reduction(kernel: Kernel, reduction: Reduce, formula: Formula) -> None:
     """Combine each run of a formula in `PARTS` interleaved parts, and then fold those."""
+    if isinstance(view := formula.result, View) and _longest_run(view.positions, 1) < SHORTEST_RUN:
+        by_term = view.positions.reshape(reduction.size, -1).T.ravel()
+        if (abreast := math.gcd(reduction.size, _longest_run(by_term, 1))) >= SHORTEST_RUN:
+            return _reduce_abreast(kernel, reduction, replace(view, positions=by_term), abreast)
+    return _reduce_along(kernel, reduction, formula)
+
+
+def _reduce_abreast(kernel: Kernel, reduction: Reduce, terms: View, abreast: int) -> None:
+    """Where so many runs lie side by side, as an image's channels do, each part is a vector across them."""
+    code, run, groups = kernel.code, terms.size // reduction.size, reduction.size // abreast
+    evaluate, target = _Evaluator(kernel, Formula(terms), abreast), kernel.rows(reduction)
+    whole = run - run % PARTS
+    with code.loop(0, kernel.count) as row, code.loop(0, groups, name="run") as group:
+        for offset, count in code.chunks(abreast, _vector_length(kernel, max(terms.dtype.itemsize, 4))):
+
+            def taking(parts: list[Value], first: Index) -> list[Value]:
+                places = ((first + i) * groups + group.index for i in range(len(parts)))
+                loaded = (evaluate(row.index, place, offset, count) for place in places)  # noqa: B023
+                return list(map(reduction.combine, parts, loaded))
+
+            parts = [code.constant(reduction.neutral, reduction.dtype, count)] * min(PARTS, length_for(run))
+            if whole:
+                with code.loop(0, whole, PARTS, parts, name="k") as chunk:
+                    chunk.carried = taking(chunk.carried, chunk.index)
+                parts = chunk.carried
+            parts[: run - whole] = taking(parts[: run - whole], whole)
+            while half := len(parts) // 2:
+                parts = list(map(reduction.combine, parts[:half], parts[half:]))
+            (target[row.index] + group.index * abreast + offset).store(parts[0])
+
+
+def _reduce_along(kernel: Kernel, reduction: Reduce, formula: Formula) -> None:
+    """The parts of one run are the places of one vector."""
     code, run = kernel.code, formula.result.size // reduction.size
     evaluate, target = _Evaluator(kernel, formula, run), kernel.rows(reduction)
     length = min(PARTS, length_for(run))  # further parts would stay neutral

@@ -1,7 +1,6 @@
 """Convolution and pooling. Their results lie pixel by pixel, with the channels of each side by side."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from policyrunner.policies.compiler.operations import (
     Window,
     apply,
     concatenate,
+    dense,
     literal,
     padded,
     row_shape,
@@ -32,6 +32,7 @@ from policyrunner.policies.ops.windows import Sliding, WindowAxis, geometry, win
 from policyrunner.tensors import Array
 
 MOST_TAPS = 32  # of a window that is written out as one formula
+MOST_POOLED = 8 * LARGEST_ROW  # places in all the windows along one axis; each has a position to keep
 
 
 def _shape(node: ir.Node, index: int) -> tuple[int, ...]:
@@ -64,13 +65,16 @@ def _slides(node: ir.Node) -> str | None:
         return str(error)
     if tuple(axis.count for axis in axes) != row_shape(node.outputs[0])[2:]:
         return "runtimes disagree on how many windows it has"
-    if node.op_type != "Conv" and not all(_real(axis).any(1).all() for axis in axes):
-        return "a window holds nothing but padding"
-    if (
-        math.prod(_shape(node, 0)[:2]) * math.prod(axis.size + sum(axis.widths) for axis in axes)
-        > 2 * LARGEST_ROW
-    ):
+    sizes = [axis.size + sum(axis.widths) for axis in axes]
+    elements = math.prod(_shape(node, 0)[:2]) * math.prod(sizes)
+    if elements > 2 * LARGEST_ROW:
         return "its padded input is too large"
+    if node.op_type != "Conv":
+        overlap = max(axis.count * axis.kernel / size for axis, size in zip(axes, sizes, strict=True))
+        if elements * overlap > MOST_POOLED:
+            return "its windows are too many and too long"
+        if not all(_real(axis).any(1).all() for axis in axes):
+            return "a window holds nothing but padding"
     return _is_within_images(node) or constant_inputs(W=1, B=2)(node)
 
 
@@ -86,17 +90,15 @@ def _zero_padded(x: RowTensor, axes: Sequence[WindowAxis]) -> RowTensor:
     return padded(x, [(0, 0), (0, 0), *(axis.widths for axis in axes)], literal(np.zeros((), x.dtype)))
 
 
-def _tap(images: Array, axes: list[WindowAxis], place: tuple[int, ...]) -> Array:
-    """What lies at one place of the kernel, for each window of padded images."""
-    return np.asarray(np.moveaxis(windows(images, axes), range(-len(axes), 0), range(len(axes)))[place])
-
-
 @converter("Conv", check=_slides)
 def conv(node: ir.Node, x: RowTensor, w: RowTensor, b: RowTensor | None = None) -> RowTensor:
     axes, groups, filters = _axes(node), attribute(node, "group", 1), contents(w)
+    if groups == len(filters) == x.shape[1]:  # each channel by itself: vectors will run along the channels
+        x = _channels_first(_channels_last(x).packed())
     x, bias = _zero_padded(x, axes), contents(b) if b else None
-    if groups == len(filters) == x.shape[1] and filters[0].size <= MOST_TAPS:
-        return _channels_first(_depthwise(x, axes, filters, bias))
+    if x.shape[1:] == filters.shape[1:]:  # one window holds it all, so a batch can share the weights
+        flat = dense(x.reshape(x.shape[0], -1), filters.reshape(len(filters), -1).T, bias)
+        return flat.reshape(*flat.shape, *[1] * len(axes))
     if groups == 1 and _pays_in_pairs(axes, filters):
         return _channels_first(_in_pairs(x, axes, filters, bias))
     return _channels_first(_direct(x, axes, filters, bias, groups))
@@ -110,7 +112,7 @@ def _direct(
         x = _channels_first(_channels_last(x).copied())
         strides = strides_of(x) or []
     source, positions = source_of(x.operation)
-    starts = _tap(positions.reshape(x.shape)[:, :1], axes, (0,) * len(axes))[:, 0]
+    starts = windows(positions.reshape(x.shape), axes)[(slice(None), 0, ..., *[0] * len(axes))]
     terms = [(axis.kernel, axis.dilation * step) for axis, step in zip(axes, strides[2:], strict=True)]
     channels = filters.shape[1]
     window = Window(starts.ravel(), _merged([*terms, (channels, strides[1])]), groups, channels * strides[1])
@@ -156,24 +158,6 @@ def _merged(terms: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
                 else [merged[-1], (count, stride)]
             )
     return tuple(merged)
-
-
-def _depthwise(x: RowTensor, axes: list[WindowAxis], filters: Array, bias: Array | None) -> RowTensor:
-    """The same sums where each channel is a group of its own, but with vectors along the channels."""
-
-    def tap(place: tuple[int, ...]) -> RowTensor:
-        return _channels_last(x.rearrange(lambda images: _tap(images, axes, place)))
-
-    def weighted(bias: Value, *pairs: Value) -> Value:
-        result = bias.like(0)
-        for value, weight in zip(pairs[::2], pairs[1::2], strict=True):
-            result = value.fma(weight, result)
-        return result + bias
-
-    taps = map(tap, np.ndindex(*filters.shape[2:]))
-    weights = map(literal, filters.reshape(len(filters), -1).T)
-    last = literal(np.zeros(len(filters), x.dtype) + (0 if bias is None else bias))
-    return apply(weighted, last, *itertools.chain(*zip(taps, weights, strict=True)))
 
 
 def _pooled(

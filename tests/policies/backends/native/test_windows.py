@@ -174,6 +174,49 @@ def test_deep_filters_of_three_lines_take_fewer_products(call, saves):
     assert np.array_equal(np.isnan(program.run([x])[0]), np.isnan(by_loop))
 
 
+def kernels_of(proto):
+    part = part_of(proto)
+    arrays = [*part.inputs, *part.outputs]
+    return write_plan(arrays, RowBackend().compile(part).results, Machine(32, 16)).kernels
+
+
+def operations_in(body):
+    for step in body:
+        yield step.op
+        yield from operations_in(step.detail.body) if step.op == "loop" else ()
+
+
+@each_target
+def test_channels_side_by_side_are_taken_in_vectors(target):
+    """By a depthwise filter of any size, a concatenation, and reductions over 5, 35 and 48 pixels."""
+    body = """a = Conv(x, w) b = Conv<group=21, pads=[3, 3, 3, 3]>(a, each) sum = Add(a, b)
+              both = Concat<axis=1>(sum, a) y = GlobalAveragePool(both)
+              c = Conv<pads=[1, 1, 0, 0]>(x, w) most = GlobalMaxPool(c)
+              d = Conv<strides=[1, 7]>(x, w) least = ReduceMin(d, axes)"""
+    weights = {"w": normal(21, 2, 1, 1), "each": normal(21, 1, 7, 7) / 7, "axes": np.int64([2, 3])}
+    proto = typed("float[batch, 2, 5, 7] x", body, "y, most, least", opset=18, **weights)
+    check(proto, target, batch=2)
+    assert not any("gather" in operations_in(kernel.code.body) for kernel in kernels_of(proto))
+
+
+def test_a_filter_as_large_as_the_image_is_a_dense_layer():
+    body = "a = Conv(x, w) on = Relu(a) b = Conv<pads=[1, 0, 0, 0]>(on, whole, bias) y = Conv(b, last)"
+    weights = {"w": normal(5, 2, 1, 2), "whole": normal(40, 5, 4, 3) / 8, "last": normal(3, 40, 1, 1)}
+    proto = typed("float[batch, 2, 3, 4] x", body, bias=normal(40), **weights)
+    check(proto, batch=7)
+    assert [kernel.name for kernel in kernels_of(proto) if kernel.step.single] == ["convolve"]
+
+
+def test_dense_layers_ahead_of_a_convolution_take_whole_blocks():
+    """The wider image must not take the room of their result, whose later rows are still to be read."""
+    body = """a = MatMul(x, v) b = MatMul(a, u) line = Reshape(b, shape) c = Conv(line, w) d = Conv(c, z)
+              flat = Flatten(d) y = MatMul(flat, head)"""
+    weights = {"v": normal(3, 5), "u": normal(5, 12), "w": normal(4, 2, 2), "z": normal(9, 4, 1) / 4}
+    proto = typed("float[batch, 3] x", body, shape=np.int64([0, 2, 6]), head=normal(45, 2) / 7, **weights)
+    check(proto, batch=50, tolerance=1e-4)
+    assert [kernel.step.single for kernel in kernels_of(proto)] == [False, False, True, True, False]
+
+
 def test_volumes_bytes_and_several_images_in_a_row():
     body = """flat = Reshape(x, shape) a = Conv<pads=[1, 0, 1, 1, 0, 1]>(v, w)
               b = MaxPool<kernel_shape=[2, 2]>(u) c = Conv(flat, line)"""
@@ -194,9 +237,7 @@ def residual_network():
 
 def test_the_layout_is_chosen_once():
     """Bytes become floats in one pass, no image is reordered, and the add and the Relu cost no pass."""
-    part = part_of(residual_network())
-    plan = write_plan([*part.inputs, *part.outputs], RowBackend().compile(part).results, Machine(32, 16))
-    names = [kernel.name for kernel in plan.kernels]
+    names = [kernel.name for kernel in kernels_of(residual_network())]
     assert names == ["map", "convolve", "map", "map", "place", "place", "convolve", "dense"]
 
 
@@ -230,6 +271,7 @@ def test_nan_reaches_exactly_the_windows_that_hold_it():
         ("float[batch, 1, 4] x", "m, y = MaxPool<kernel_shape=[2]>(x)", "gives indices"),
         ("float[1, batch, 4] x", "y = GlobalMaxPool(x)", "combines the rows"),
         ("float[batch, 1, 4] x", "y = AveragePool<kernel_shape=[2], pads=[2, 0]>(x)", "nothing but padding"),
+        ("float[batch, 1, 900000] x", "y = MaxPool<kernel_shape=[450000]>(x)", "too many and too long"),
     ],
 )
 def test_refusals_give_the_reason(inputs, body, reason):
