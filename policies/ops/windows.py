@@ -197,7 +197,7 @@ def _origins(images: Array, y: Array, axes: list[WindowAxis], storage_order: int
     return np.take_along_axis(origins, is_peak.argmax(-1, keepdims=True), -1)[..., 0]
 
 
-def _refuses_average(node: ir.Node) -> str | None:
+def refuses_average(node: ir.Node) -> str | None:
     """On windows that overhang the padding we side with onnxruntime and PyTorch, which has no dilations."""
     overhangs = attribute(node, "ceil_mode", 0) and attribute(node, "count_include_pad", 0)
     if overhangs and any(dilation > 1 for dilation in attribute(node, "dilations", ())):
@@ -215,7 +215,7 @@ def window_sizes(axes: list[WindowAxis], count_include_pad: int) -> Array:
     return sizes
 
 
-@op("AveragePool", widens=True, refuses=_refuses_average)
+@op("AveragePool", widens=True, refuses=refuses_average)
 def average_pool(x: Array, *, count_include_pad: int = 0, **sliding: Unpack[Sliding]) -> Array:
     axes = geometry(x.shape[2:], sliding["kernel_shape"], sliding)
     return _pool(np.add, _padded(x, axes, 0), axes) / window_sizes(axes, count_include_pad).astype(x.dtype)

@@ -96,7 +96,23 @@ def _is_one_plain_step(node: ir.Node) -> str | None:
         return "it has unusual activations"
     if attribute(node, "clip") is not None or attribute(node, "input_forget") or input_at(node, 7):
         return "it has a clip, coupled gates or peepholes"
-    return constant_inputs(W=1, R=2, B=3)(node)
+    return constant_inputs(W=1, R=2, B=3)(node) or _has_matching_sizes(node)
+
+
+def _has_matching_sizes(node: ir.Node) -> str | None:
+    """Shape inference checks none of them, and the loops trust them."""
+    shapes = [None if value is None else row_shape(value) for value in node.inputs]
+    x, _, r, *_ = shapes
+    if x is None or r is None or (len(x), len(r)) != (3, 3):
+        return "its inputs X and R do not have three axes"
+    columns, state = RECURRENCES[node.op_type].gates * r[2], (*x[:2], r[2])
+    wanted = [x, (1, columns, x[2]), (1, columns, r[2]), (1, 2 * columns), None, state, state]
+    for role, shape, fitting in zip(
+        ("X", "W", "R", "B", "", "initial_h", "initial_c"), shapes, wanted, strict=False
+    ):
+        if role and shape not in (None, fitting):
+            return f"its input {role!r} has the shape {shape} in place of {fitting}"
+    return None
 
 
 class _RowCell(Cell[RowTensor]):

@@ -87,10 +87,10 @@ def _paddable(node: ir.Node) -> str | None:
 def pad(
     node: ir.Node, x: RowTensor, pads: RowTensor, fill: RowTensor | None = None, axes: RowTensor | None = None
 ) -> RowTensor:
+    if attribute(node, "mode", "constant") != "constant":
+        return rearrange(node, x, pads, None, axes)[0]
     widths = np.zeros((len(x.shape), 2), int)
     widths[contents(axes) if axes else slice(None)] = contents(pads).reshape(2, -1).T
-    if (mode := attribute(node, "mode", "constant")) != "constant":
-        return x.rearrange(lambda array: np.pad(array, widths, mode))
     return padded(x, widths.tolist(), fill or literal(np.zeros((), x.dtype)))
 
 

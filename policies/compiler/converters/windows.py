@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, cast, get_args
 
 import numpy as np
 import onnx_ir as ir
@@ -28,7 +28,15 @@ from policyrunner.policies.compiler.operations import (
     strides_of,
 )
 from policyrunner.policies.graphs import attribute, input_at
-from policyrunner.policies.ops.windows import Sliding, WindowAxis, geometry, window_sizes, windows
+from policyrunner.policies.ops.windows import (
+    AutoPad,
+    Sliding,
+    WindowAxis,
+    geometry,
+    refuses_average,
+    window_sizes,
+    windows,
+)
 from policyrunner.tensors import Array
 
 MOST_TAPS = 32  # of a window that is written out as one formula
@@ -59,6 +67,11 @@ def _is_within_images(node: ir.Node) -> str | None:
 def _slides(node: ir.Node) -> str | None:
     if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
         return "it gives indices"
+    auto_pad = attribute(node, "auto_pad", "NOTSET")
+    if auto_pad not in get_args(AutoPad):
+        return f"the standard has no auto_pad {auto_pad!r}"
+    if auto_pad != "NOTSET" and any(attribute(node, "pads", ())):
+        return "it has both auto_pad and pads"
     try:
         axes = _axes(node)
     except ValueError as error:
@@ -75,7 +88,21 @@ def _slides(node: ir.Node) -> str | None:
             return "its windows are too many and too long"
         if not all(_real(axis).any(1).all() for axis in axes):
             return "a window holds nothing but padding"
-    return _is_within_images(node) or constant_inputs(W=1, B=2)(node)
+    return _is_within_images(node)
+
+
+def _convolves(node: ir.Node) -> str | None:
+    """Shape inference checks none of these sizes, and the loops trust them."""
+    if reason := constant_inputs(W=1, B=2)(node) or _slides(node):
+        return reason
+    (filters, depth, *kernel), groups = _shape(node, 1), attribute(node, "group", 1)
+    if _shape(node, 0)[1] != depth * groups or filters % groups:
+        return f"its weights do not fit an image of {_shape(node, 0)[1]} channels with group={groups}"
+    if list(attribute(node, "kernel_shape", kernel)) != kernel:
+        return "its kernel_shape is not that of its weights"
+    if input_at(node, 2) is not None and _shape(node, 2) != (filters,):
+        return "its bias is not one number for each filter"
+    return None
 
 
 def _channels_last(x: RowTensor) -> RowTensor:
@@ -90,7 +117,7 @@ def _zero_padded(x: RowTensor, axes: Sequence[WindowAxis]) -> RowTensor:
     return padded(x, [(0, 0), (0, 0), *(axis.widths for axis in axes)], literal(np.zeros((), x.dtype)))
 
 
-@converter("Conv", check=_slides)
+@converter("Conv", check=_convolves)
 def conv(node: ir.Node, x: RowTensor, w: RowTensor, b: RowTensor | None = None) -> RowTensor:
     axes, groups, filters = _axes(node), attribute(node, "group", 1), contents(w)
     if groups == len(filters) == x.shape[1]:  # each channel by itself: vectors will run along the channels
@@ -112,7 +139,8 @@ def _direct(
         x = _channels_first(_channels_last(x).copied())
         strides = strides_of(x) or []
     source, positions = source_of(x.operation)
-    starts = windows(positions.reshape(x.shape), axes)[(slice(None), 0, ..., *[0] * len(axes))]
+    corners: tuple[Any, ...] = (slice(None), 0, ..., *[0] * len(axes))  # in the first channel
+    starts = windows(positions.reshape(x.shape), axes)[corners]
     terms = [(axis.kernel, axis.dilation * step) for axis, step in zip(axes, strides[2:], strict=True)]
     channels = filters.shape[1]
     window = Window(starts.ravel(), _merged([*terms, (channels, strides[1])]), groups, channels * strides[1])
@@ -186,7 +214,7 @@ def max_pool(node: ir.Node, x: RowTensor) -> RowTensor:
     return _channels_first(_pooled(x, [inside(axis) for axis in _axes(node)], maths.maximum, largest))
 
 
-@converter("AveragePool", check=_slides)
+@converter("AveragePool", check=lambda node: refuses_average(node) or _slides(node))
 def average_pool(node: ir.Node, x: RowTensor) -> RowTensor:
     axes = _axes(node)
     sums = _pooled(

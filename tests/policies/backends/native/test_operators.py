@@ -292,6 +292,13 @@ def test_recurrent_cells(call, gates, outputs):
         ("float[1, batch, 1] x", 'RNN<hidden_size=1, direction="bidirectional">(x, w, w)', "bidirectional"),
         ("float[1, batch, 1] x", 'RNN<hidden_size=1, activations=["Elu"]>(x, w, w)', "unusual activations"),
         ("float[1, batch, 1] x, float[1, 1, 1] r", "RNN<hidden_size=1>(x, w, r)", "'R' is not constant"),
+        ("float[1, batch, 2] x", "RNN<hidden_size=1>(x, w, w)", "'W' has the shape"),
+        ("float[1, batch, 1] x", "RNN<hidden_size=1>(x, w, w, w)", "'B' has the shape"),
+        (
+            "float[1, batch, 1] x, float[2, batch, 1] h",
+            "RNN<hidden_size=1>(x, w, w, , , h)",
+            "'initial_h' has",
+        ),
     ],
 )
 def test_refusals_give_the_reason(inputs, call, reason):
@@ -304,6 +311,7 @@ def test_refusals_give_the_reason(inputs, call, reason):
     [
         ("Gather<axis=1>(x, far)", "index 9"),
         ('Pad<mode="text">(x, pads)', "mode='text'"),
+        ('Pad<mode="empty">(x, pads)', "mode='empty'"),  # which numpy has
         ("Clip(x, w)", "cannot reshape"),
         ("LayerNormalization(x, w)", "broadcast"),
     ],

@@ -264,6 +264,9 @@ def test_nan_reaches_exactly_the_windows_that_hold_it():
     assert np.isnan(whole).ravel().tolist() == [True, False, False, False]
 
 
+DISPUTED = "kernel_shape=[2], dilations=[2], ceil_mode=1, count_include_pad=1"
+
+
 @pytest.mark.parametrize(
     ("inputs", "body", "reason"),
     [
@@ -272,8 +275,16 @@ def test_nan_reaches_exactly_the_windows_that_hold_it():
         ("float[1, batch, 4] x", "y = GlobalMaxPool(x)", "combines the rows"),
         ("float[batch, 1, 4] x", "y = AveragePool<kernel_shape=[2], pads=[2, 0]>(x)", "nothing but padding"),
         ("float[batch, 1, 900000] x", "y = MaxPool<kernel_shape=[450000]>(x)", "too many and too long"),
+        ("float[batch, 1, 9] x", f"y = AveragePool<{DISPUTED}>(x)", "runtimes disagree on dilations"),
+        ("float[batch, 1, 4] x", 'y = MaxPool<kernel_shape=[2], auto_pad="odd">(x)', "no auto_pad 'odd'"),
+        ("float[batch, 2, 4] x", 'y = Conv<auto_pad="VALID", pads=[1, 1]>(x, v)', "both auto_pad and pads"),
+        ("float[batch, 1, 4] x", "y = Conv(x, v)", "do not fit an image of 1 channels"),
+        ("float[batch, 3, 4] x", "y = Conv(x, v)", "do not fit an image of 3 channels"),
+        ("float[batch, 4, 4] x", "y = Conv<group=2>(x, v)", "with group=2"),
+        ("float[batch, 2, 4] x", "y = Conv<kernel_shape=[1], strides=[4]>(x, v)", "kernel_shape is not"),
+        ("float[batch, 2, 4] x", "y = Conv(x, v, one)", "one number for each filter"),
     ],
 )
 def test_refusals_give_the_reason(inputs, body, reason):
-    (node,) = part_of(typed(inputs, body)).graph
+    (node,) = part_of(typed(inputs, body, v=normal(3, 2, 2), one=normal(1))).graph
     assert reason in NativeBackend().supports(node).reason
