@@ -67,13 +67,14 @@ class Toolchain(NamedTuple):
     compiler: str  # with its options
     runner: tuple[str, ...] = ()
     also: tuple[str, ...] = ()  # programs that it needs
+    start_up: tuple[Path, ...] = ()  # sources that every program needs
 
     def need(self):
         need(self.compiler.split()[0], *self.runner[:1], *self.also)
 
     def build(self, program, *sources, flags=()):
         self.need()
-        run(*self.compiler.split(), *WARNINGS, *flags, *sources, "-o", program, "-lm")
+        run(*self.compiler.split(), *WARNINGS, *flags, *self.start_up, *sources, "-o", program, "-lm")
         return [*self.runner, program]
 
 
@@ -90,6 +91,13 @@ TOOLCHAINS = {
         "clang --target=wasm32-wasi -O2", ("node", "--no-warnings", "-e", _RUN_WASI), ("wasm-ld",)
     ),
 }
+# It has too little memory for every test. Its float64 arithmetic is all in software.
+CORTEX_M4 = Toolchain(
+    "arm-none-eabi-gcc -O2 -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16 --specs=rdimon.specs "
+    "-Wl,--section-start=.vectors=0",
+    ("qemu-system-arm", "-machine", "mps2-an386", "-display", "none", "-semihosting", "-kernel"),
+    start_up=(Path(__file__).parents[2] / "examples" / "c" / "cortex-m4.c",),
+)
 
 
 def structure(source, name):

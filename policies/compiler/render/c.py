@@ -2,7 +2,8 @@
 
 A vector is a loop over its elements, which is written where one is stored or carried. What is short and used
 once stays an expression, and positions in arrays are gathered into sums. That takes plain loops, which never
-load what they store, and whose positions are sums of multiples.
+load what they store, and whose positions are sums of multiples. Operations that some compiler or library
+gets wrong are calls to the helpers of `c_prelude`.
 """
 
 from __future__ import annotations
@@ -88,6 +89,10 @@ class _Expression(NamedTuple):
 
 def _cast(kind: str, operand: _Expression) -> _Expression:
     return _Expression(f"({kind}){operand.within(_PREFIXED)}", _PREFIXED)
+
+
+def _negated(operand: _Expression) -> _Expression:
+    return _Expression(f"-{operand.within(_ATOM)}", _PREFIXED)
 
 
 def _call(function: str, dtype: DType, operands: Iterable[_Expression]) -> _Expression:
@@ -242,12 +247,15 @@ class _Renderer:
         match value.op:
             case "*" if value.is_float:
                 return _call(f"{self.prefix}_mul", value.dtype, operands)
+            case "+" | "-" if kind == "double":
+                addend = operands[1] if value.op == "+" else _negated(operands[1])
+                return _call(f"{self.prefix}_add", value.dtype, (first, addend))
             case op if op in _LEVELS:
                 return self._binary(value, *operands)
             case "splat":
                 return first
             case "negate":
-                return _Expression(f"-{first.within(_ATOM)}", _PREFIXED)
+                return _negated(first)
             case "select":
                 return _Expression("{} ? {} : {}".format(*(x.within(_COMPARISON) for x in operands)), _LOOSE)
             case "convert" if kind == "double" and value.operands[0].is_float:

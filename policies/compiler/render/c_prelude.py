@@ -177,6 +177,27 @@ static double ${p}_fma(double a, double b, double c)
 #endif
 """
 
+_ADD = """\
+${P}_INLINE double ${p}_add(double a, double b)
+{
+#if defined(__arm__) && !(defined(__ARM_FP) && (__ARM_FP & 8))
+    /* libgcc's routine can round the wrong way where the exponents are 33 apart. Then add in two parts,
+       of which the first is exact. */
+    uint64_t a_bits, b_bits;
+    memcpy(&a_bits, &a, sizeof a);
+    memcpy(&b_bits, &b, sizeof b);
+    const int apart = (int)(a_bits >> 52 & 0x7ff) - (int)(b_bits >> 52 & 0x7ff);
+    if (apart == 33 || apart == -33) {
+        const uint64_t bits = (apart > 0 ? b_bits : a_bits) >> 36 << 36;
+        double head;
+        memcpy(&head, &bits, sizeof head);
+        return apart > 0 ? (a + head) + (b - head) : (b + head) + (a - head);
+    }
+#endif
+    return a + b;
+}
+"""
+
 _WIDEN = """\
 /* Where a float has just come from a double, gcc's vectoriser may skip both casts, and so the rounding. */
 ${P}_INLINE double ${p}_widen(float x)
@@ -208,7 +229,7 @@ ${P}_INLINE $to ${p}_$name($source x)
 }
 """
 
-_HELPERS = {"fmaf": _FMAF, "fma": _FMA, "widen": _WIDEN}
+_HELPERS = {"fmaf": _FMAF, "fma": _FMA, "add": _ADD, "widen": _WIDEN}
 _HELPERS |= {
     f"mul{f}": Template(_PRODUCT).safe_substitute(kind=kind, f=f, F=f.upper())
     for kind, f in (("float", "f"), ("double", ""))

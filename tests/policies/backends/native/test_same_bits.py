@@ -35,10 +35,11 @@ from tests.policies.backends.native.test_program import EVERYTHING
 from tests.policies.backends.native.test_random_graphs import graphs
 from tests.policies.backends.native.test_windows import convolutional_graphs, residual_network
 from tests.support import aarch64
-from tests.support.c import TOOLCHAINS
+from tests.support.c import CORTEX_M4, TOOLCHAINS
 from tests.support.models import normal
 
 pytestmark = pytest.mark.skipif(not jit.host().has_fma, reason="a CPU without FMA is outside the promise")
+COMPILERS = TOOLCHAINS | {"cortex-m4": CORTEX_M4}
 fused = pytest.mark.parametrize("target", [t for t in TARGETS if t.has_fma], ids=lambda t: 8 * t.vector_bytes)
 
 
@@ -127,7 +128,7 @@ def in_c(proto, toolchain, inputs, folder):
     (folder / "plain.c").write_text(
         f"#include <stdint.h>\n#include <stdio.h>\n{prelude('p', code)}\n{code}\n"
     )
-    command = TOOLCHAINS[toolchain].build(folder / "plain", folder / "plain.c")
+    command = COMPILERS[toolchain].build(folder / "plain", folder / "plain.c")
     (folder / "in").write_bytes(
         b"".join(x.tobytes() for i in range(rows) for x in rows_of(part.inputs, inputs, [i]))
     )
@@ -191,6 +192,12 @@ def wide_products():
     return typed("double[batch, 2] x", "y = MatMul(x, w)", w=np.stack([np.ones_like(b), b])), [x]
 
 
+def wide_sums():
+    """Of 1 and terms of every size, which software has to align."""
+    terms = np.ldexp(np.random.default_rng(0).uniform(-2, 2, (60, 60)), -np.arange(60))
+    return several("double[batch, 60] x", "Sub(one, x)", "Add(x, one)", one=np.float64(1)), [terms]
+
+
 def bait():
     """gcc 12 turns the first into one fused instruction, and drops both casts of the second."""
     body = "product = Mul(x, y) signed = Mul(z, signs) sum = Add(product, signed)"
@@ -210,6 +217,7 @@ FAMILIES = {
     "integers": integers,
     "products": products,
     "wide products": wide_products,
+    "wide sums": wide_sums,
     "bait": bait,
     "mixed": lambda: with_random_inputs(EVERYTHING),
     "images": lambda: with_random_inputs(residual_network()),
@@ -220,10 +228,11 @@ TURNS = [
     *(("double", name) for name in ("aarch64", "g++")),
     *(("integers", name) for name in ("gcc-O2", "clang", "arm32")),
     *(("products", name) for name in ("arm32", "wasm")),
-    *(("wide products", "arm32"), ("bait", "gcc-O3"), ("mixed", "gcc-O0"), ("images", "gcc-O3")),
+    *((family, "cortex-m4") for family in ("wide products", "wide sums")),
+    *(("bait", "gcc-O3"), ("mixed", "gcc-O0"), ("images", "gcc-O3")),
 ]
 if settings().max_examples > 100:
-    TURNS = [(family, name) for family in FAMILIES for name in TOOLCHAINS]
+    TURNS = [(family, name) for family in FAMILIES for name in COMPILERS]
 
 
 @pytest.mark.parametrize(("family", "toolchain"), TURNS)
