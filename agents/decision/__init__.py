@@ -105,13 +105,14 @@ class _DecisionWriter:
             self.observations.inputs[""] = self.controller.observation()
         self.keep = keep
         self.passed: list[ir.Value] = []
-        self.batch_axes = (
-            {spec.name: spec.batch_axis for spec in (*policy.inputs, *policy.outputs)} if keep else {}
-        )
+        ends = (*policy.inputs, *policy.outputs) if keep else ()
+        self.batch_axes = {spec.name: spec.batch_axis for spec in ends}
         for name in keep:
             if name not in self.builder.model_outputs:
                 hint = did_you_mean(name, self.builder.model_outputs)
                 raise UsageError(f"{self.name} has no output {name!r} to keep; {hint}")
+            if (own := _apart(name)) != name and own in keep:
+                raise UsageError(f"{self.name}: {name!r} would be kept as {own!r} too; keep one of the two")
 
     def write(self, masked: bool, watched: bool) -> Decision:
         self._lift_states()

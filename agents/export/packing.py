@@ -1,7 +1,7 @@
 """`pack`: the decision graph in a form that runs without us."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from policyrunner.agents.acting.config import AgentConfig
@@ -42,9 +42,8 @@ def pack(
         pr.pack("ppo.onnx", "HalfCheetah-v5", "cheetah.onnx", normalize="vecnormalize.pkl")
         pr.pack("ppo.onnx", "HalfCheetah-v5", "cheetah.c", normalize="vecnormalize.pkl")
     """
-    kept = list(dict.fromkeys([keep] if isinstance(keep, str) else keep))
     spaces = observation_space, action_space
-    config = AgentConfig(policy, env, spaces, backend, normalize, contract, True, kept)
+    config = AgentConfig(policy, env, spaces, backend, normalize, contract, True, _names(keep))
     statistics = [normalize] if isinstance(normalize, str | os.PathLike) else []
     sources = [*config.policy.files, *statistics, *contract_files(contract)]
     sources += config.robot_facts.paths if config.robot_facts else []
@@ -54,6 +53,13 @@ def pack(
     if path and path.suffix.lower() == ".c":
         return pack_c(config, _wants_mask_input(config), path, sources)
     return pack_onnx(config, _wants_mask_input(config), path, sources)
+
+
+def _names(keep: object) -> list[str]:
+    names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"keep must be the names of outputs, as in keep=['value'], not {keep!r}")
+    return list(dict.fromkeys(map(str, names)))
 
 
 def _wants_mask_input(config: AgentConfig) -> bool:

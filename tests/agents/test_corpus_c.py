@@ -25,11 +25,11 @@ THOROUGH = settings().max_examples > 100
 NATIVE_ON_ARM = "native-aarch64"
 TURNS = {
     "lstm_pendulum_novel": "wasm",
-    "maskable_taxi": "gcc-O0",
+    "maskable_taxi": "clang",
     "ppo_minigrid_cnn": "aarch64",
     "trpo_hopper_f64_baked": "arm32",
     "ppo_halfcheetah": NATIVE_ON_ARM,
-    "hybrid-lstm-v3": "clang",
+    "hybrid-lstm-v3": "gcc-O0",
 }
 
 
@@ -64,9 +64,8 @@ def check(name, options, steps, folder):
             continue
         played = c.play(packed.path, target, obs)
         assert (played.self_test, set(played.statuses)) == (0, {c.OK}), target
-        assert [played.actions[member].tobytes() for member in played.actions.dtype.names] == evaluated, (
-            target
-        )
+        given = [played.actions[member].tobytes() for member in played.actions.dtype.names]
+        assert given == evaluated, target
 
 
 @pytest.mark.parametrize("case", corpus.cases("trained", chosen))

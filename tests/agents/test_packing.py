@@ -228,3 +228,23 @@ def test_dropped_outputs_are_named_and_can_be_kept(tmp_path):
 
     done = cli.run(*command, "--keep", "poses")
     assert (done.code, "no output 'poses' to keep; did you mean 'pose'?" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("keep", "problem"),
+    [
+        (None, "must be the names"),
+        ([0], "must be the names"),
+        (["status", "model.status"], "keep one of the"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused(keep, problem):
+    network = model(
+        "(float[N, 1] x) => (float[N, 1] y, float[N, 1] status, float[N, 1] z) "
+        "{ y = Tanh(x) status = Neg(x) z = Abs(x) }"
+    )
+    network.graph.output[2].name = network.graph.node[2].output[0] = "model.status"
+    arguments = {"observation_space": free(1), "action_space": free(1), "contract": "action.output=y"}
+    with pytest.raises(pr.PolicyRunnerError, match=problem):
+        pr.pack(network, keep=keep, **arguments)
+    assert pr.pack(network, keep=["status"], **arguments).dropped == ("model.status",)
