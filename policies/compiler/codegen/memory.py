@@ -93,8 +93,9 @@ class MemoryMap:
                 single = step.single and last_reader.get(result, step).single
                 self.homes[result] = self._temporary(result, single, free)
             for source in dict.fromkeys(step.reads):
-                if last_reader[source] is step and isinstance(home := self.homes.get(source), Temporary):
-                    free += [home] if home.single == step.single else []
+                home = self.homes.get(source)
+                if last_reader[source] is step and isinstance(home, Temporary) and home.single == step.single:
+                    free.append(home)
 
     def _temporary(self, result: Operation, single: bool, free: list[Temporary]) -> Temporary:
         """The smallest free one that is large enough, or else the largest, grown."""

@@ -103,14 +103,14 @@ def _reduce_abreast(kernel: Kernel, reduction: Reduce, terms: View, abreast: int
     code, run, groups = kernel.code, terms.size // reduction.size, reduction.size // abreast
     evaluate, target = _Evaluator(kernel, Formula(terms), abreast), kernel.rows(reduction)
     whole = run - run % PARTS
+
+    def taking(parts: list[Value], first: Index) -> list[Value]:
+        """Each part with one more term, from the first on."""
+        places = ((first + i) * groups + group.index for i in range(len(parts)))
+        return list(map(reduction.combine, parts, (evaluate(row.index, i, offset, count) for i in places)))
+
     with code.loop(0, kernel.count) as row, code.loop(0, groups, name="run") as group:
         for offset, count in code.chunks(abreast, _vector_length(kernel, max(terms.dtype.itemsize, 4))):
-
-            def taking(parts: list[Value], first: Index) -> list[Value]:
-                places = ((first + i) * groups + group.index for i in range(len(parts)))
-                loaded = (evaluate(row.index, place, offset, count) for place in places)  # noqa: B023
-                return list(map(reduction.combine, parts, loaded))
-
             parts = [code.constant(reduction.neutral, reduction.dtype, count)] * min(PARTS, length_for(run))
             if whole:
                 with code.loop(0, whole, PARTS, parts, name="k") as chunk:
