@@ -93,12 +93,16 @@ def schedule(outputs: Sequence[Operation]) -> list[FusedStep]:
         elif isinstance(operation, Reduce | Join):
             formulas = own = [Formula(operand) for operand in operation.operands]
             steps.append(FusedStep(operation, operation, own))
-        elif user is not None and user in map_steps and _is_epilogue(user, operation):
-            map_steps.pop(user).operation = operation
         elif not isinstance(operation, View | RowConstant):
             steps.append(FusedStep(operation, operation, []))
         for operand, formula in zip(operation.operands, formulas, strict=True):
             users[operand].add(formula)
+    # Only now are the formulas whole: one may take in a Map that is older than the layer that it follows.
+    for step in list(steps):
+        user, *others = users[step.operation]
+        if user is not None and not others and user in map_steps and _is_epilogue(user, step.operation):
+            map_steps.pop(user).operation = step.operation
+            steps.remove(step)
     return _in_stages(steps[::-1])
 
 
@@ -149,6 +153,7 @@ def multiplications(outputs: Sequence[Operation]) -> int:
 
 def _is_epilogue(formula: Formula, layer: Operation) -> bool:
     """Whether a formula is short, and needs only a layer and other results that lie as the layer's does."""
+    if not isinstance(layer, Dense) or formula.result.dtype != layer.dtype:
+        return False
     alike = not any(isinstance(leaf, View | RowConstant) for leaf in formula.leaves)
-    alike &= formula.result.dtype == layer.dtype
-    return isinstance(layer, Dense) and alike and formula.instructions <= LONGEST_EPILOGUE
+    return alike and formula.instructions <= LONGEST_EPILOGUE

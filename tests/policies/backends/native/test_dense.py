@@ -33,6 +33,15 @@ def test_weights_on_the_left_make_a_dense_layer_too():
     check(typed("float[batch, 1000, 2] x", "h = MatMul(w, x) y = MatMul(v, h)", "y, h", **weights), batch=3)
 
 
+@pytest.mark.parametrize("branch", ["Mul(x, scale)", "Neg(turned)", "Add(x, first)", "Neg(x)"])
+def test_a_branch_that_is_written_before_the_layer_that_it_joins(branch):
+    """It is fused with the sum, which is no epilogue if that brings in a constant or moved elements."""
+    body = f"""turned = Gather<axis=1>(x, back) first = Gather<axis=1>(x, zero) skip = {branch}
+               h = MatMul(x, w) y = Add(h, skip)"""
+    weights = {"w": normal(5, 5), "scale": normal(5), "back": np.arange(5)[::-1], "zero": np.int64([0])}
+    check(typed("float[batch, 5] x", body, **weights))
+
+
 def test_a_row_has_the_same_bits_at_every_batch_size():
     program = compiled(mlp(17, 100, 70, 6, activation="Relu", batch="batch"))
     x = normal(110, 17)
