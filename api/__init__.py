@@ -16,6 +16,8 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "Result": "evaluation.result",
     "compare": "evaluation.compare",
+    "robustness": "evaluation.robustness",
+    "tournament": "evaluation.tournament",
     "diagnose": "evaluation.diagnose",
     "verify": "evaluation.verify",
     "sweep": "evaluation.sweeps.sweep",
@@ -47,7 +49,9 @@ if TYPE_CHECKING:
     from policyrunner.evaluation.diagnose import diagnose as diagnose
     from policyrunner.evaluation.evaluate import evaluate as evaluate
     from policyrunner.evaluation.result import Result as Result
+    from policyrunner.evaluation.robustness import robustness as robustness
     from policyrunner.evaluation.sweeps.sweep import sweep as sweep
+    from policyrunner.evaluation.tournament import tournament as tournament
     from policyrunner.evaluation.verify import verify as verify
     from policyrunner.policies.binding import Binding as Binding
     from policyrunner.policies.inspection import inspect as inspect

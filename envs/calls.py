@@ -45,6 +45,18 @@ def parse_kwargs(pairs: Iterable[str] | None) -> dict[str, Any]:
     return kwargs
 
 
+def parse_values(text: str) -> list[Any]:
+    """Read values between commas, each as `parse_kwargs` would.
+
+    >>> parse_values("0, 0.5"), parse_values("4x4,8x8"), parse_values("(1, 0), (0, 1)")
+    ([0, 0.5], ['4x4', '8x8'], [(1, 0), (0, 1)])
+    """
+    try:
+        return list(_literal(_expression(f"[{text}]")))
+    except _NOT_A_LITERAL:
+        return [parse_kwargs([f"value={part}"])["value"] for part in text.split(",")]
+
+
 @dataclass(frozen=True)
 class WrapperCall:
     """A wrapper named in text. Calling it with an env imports the wrapper and applies it."""

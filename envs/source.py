@@ -1,6 +1,7 @@
 """Where envs come from: an id, a factory, or an env that the caller owns."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -8,7 +9,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
@@ -115,6 +116,16 @@ class EnvSource:
         """Whether episodes follow one another in the same envs, whatever is asked."""
         return not self.owned or self._kind is _Kind.VECTOR
 
+    @property
+    def is_single(self) -> bool:
+        """Whether the envs are plain gymnasium ones: no vector, no pool, and one agent."""
+        return self._kind is _Kind.SINGLE
+
+    @property
+    def recipe(self) -> tuple[Any, ...]:
+        """The objects that envs are made from. A robot's factory is left out, as its facts say all."""
+        return None if self.robot_facts else (self._origin, self._kwargs), self._wrappers
+
     def check_seeds(self, seeds: Sequence[int]) -> None:
         """Refuse seeds, given in rising order, that the env cannot take."""
         if self._pool_by_id and len(seeds) and seeds[-1] > _LAST_POOL_SEED:
@@ -173,6 +184,19 @@ class EnvSource:
         options = RunOptions(env_kwargs=kwargs, wrappers=self._wrappers, atari=self._atari)
         source = EnvSource(self._origin, options)
         source.training = self.training
+        return source
+
+    def inside(self, wrapper: Callable[[Any], Any]) -> "EnvSource":
+        """This source in one more wrapper, outside all others, which leaves the spaces as they are."""
+        source = copy.copy(self)
+        source._wrappers = [*self._wrappers, wrapper]
+        if not self.owned:
+            source._origin = wrapper(self._origin)
+        if training := self.training:
+            given, every = (
+                [*each, calls.label(wrapper)] for each in (training.given_wrappers, training.wrappers)
+            )
+            source.training = replace(training, given_wrappers=given, wrappers=every)
         return source
 
     def open(self, episodes: int, options: RunOptions, *, masked: bool) -> Lanes:

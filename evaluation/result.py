@@ -14,6 +14,7 @@ from typing_extensions import Self
 
 from policyrunner.envs.episodes import Episode, plain
 from policyrunner.evaluation import result_files, statistics
+from policyrunner.evaluation.pages import Shown
 from policyrunner.evaluation.statistics.episodes import TAIL
 from policyrunner.evaluation.statistics.intervals import Floats, Interval, figure, mean
 from policyrunner.policies.support.files import PathLike, read_text, write_file
@@ -21,7 +22,7 @@ from policyrunner.tensors.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result:
+class Result(Shown):
     """Episodes in the order of their seeds, as columns of equal length.
 
     >>> result = pr.evaluate("cartpole.onnx", "CartPole-v1")  # doctest: +SKIP
@@ -167,6 +168,9 @@ class Result:
     def __str__(self) -> str:
         lines = [*self._summary(), *(("note", note) for note in self.notes)]
         return "\n".join(f"{label:<9}{text}" for label, text in lines)
+
+    def _page(self) -> tuple[str, str, dict[str, Any]]:
+        return "result", f"Mean return {figure(self.mean)}", {"lines": list(self._summary())}
 
     def _header(self) -> dict[str, Any]:
         """All of a file that is no row."""

@@ -44,18 +44,23 @@ class Job:
     source: EnvSource
     options: RunOptions
     observers: Sequence[Callable[[Step], object]] = ()  # called with every step, which costs time
+    side: Sequence[str] = ()  # the agents whose rewards make up the return, if not all
 
     @classmethod
     def build(cls, policy: Policies, source: EnvSource, options: RunOptions) -> Self:
         """Fit a policy to the source's spaces, or take an agent that is ready."""
-        agent = player_for(policy, source, **options.for_agent)
+        return cls.of(player_for(policy, source, **options.for_agent), source, options)
+
+    @classmethod
+    def of(cls, agent: Player, source: EnvSource, options: RunOptions, side: Sequence[str] = ()) -> Self:
+        """The job of a player that was made with these options."""
         # The agent holds these now. As they were given, such as a live VecNormalize, they might not pickle.
         settled: dict[str, Any] = dict.fromkeys(options.for_agent)
         if source.robot_facts:
             settled["info_keys"] = [
                 *dict.fromkeys([*source.metadata.get("info_keys", ()), *options.info_keys])
             ]
-        return cls(agent, source, replace(options, **settled))
+        return cls(agent, source, replace(options, **settled), side=side)
 
     def play(self, seeds: Sequence[int], until: float = math.inf) -> Generator[Episode, None, None]:
         """Play an episode for each seed in this process, and yield each as it finishes, up to a time.
@@ -65,7 +70,7 @@ class Job:
         with RolloutLoop(self.agent, self.source, seeds, self.options) as loop:
             for event in loop.run(steps=bool(self.observers), until=until):
                 if isinstance(event, Episode):
-                    yield event
+                    yield _for_side(event, self.side) if self.side else event
                 else:
                     for observer in self.observers:
                         observer(event)
@@ -86,6 +91,7 @@ class Job:
             "env_settings": settings,
             **self.source.describe_training(),
             "env_ready_made": not self.source.owned,  # then its settings may not say all
+            **({"side": list(self.side)} if self.side else {}),
             "max_steps": self.options.max_steps,
             "reuse_envs": self.options.reuse_envs,
             "versions": versions(named),
@@ -102,6 +108,11 @@ class Job:
         if self.source.reuses_envs and not self.source.notes:
             return [f"{reused}; with an id, or a function that makes one env, each episode gets a new one"]
         return [*self.source.notes, *([reused] if self.options.reuse_envs else [])]
+
+
+def _for_side(episode: Episode, side: Sequence[str]) -> Episode:
+    earned = episode.agent_returns or {}
+    return replace(episode, total_reward=math.fsum(earned[name] for name in side))
 
 
 class Interrupted(KeyboardInterrupt):
@@ -130,55 +141,22 @@ def run_job(job: Job) -> Result:
         notes = [*job.notes(), _CUT_SHORT.format(len(options.seeds))]
         raise Interrupted(rows.build(provenance, notes, time.perf_counter() - began)) from None
     result = rows.build(provenance, job.notes(), time.perf_counter() - began)
-    for key in options.info_keys:
-        if key not in result.info:
-            warn(f"{job.source.name}: no episode's last info has {key!r}, so the result has no such column")
+    warn_of_absent_info(job, result)
     return result
 
 
+def warn_of_absent_info(job: Job, result: Result) -> None:
+    """A key that no episode has is most likely misspelt."""
+    for key in job.options.info_keys:
+        if key not in result.info:
+            warn(f"{job.source.name}: no episode's last info has {key!r}, so the result has no such column")
+
+
 def _play(job: Job) -> Generator[Episode, None, None]:
-    """With `workers=None`, as many are used as the first episodes show to be worth their start-up."""
-    seeds: Sequence[int] = job.options.seeds
-    workers, elsewhere = job.options.workers, job.options.timeout is not None or job.options.ray is not None
-    if job.observers or job.source.render_mode == "human":
-        if workers not in (None, 1) or elsewhere:
-            raise UsageError("--record and --render play in this process; drop workers, ray and timeout")
-        workers = 1
-    if workers is None:
-        # Where returns depend on how episodes are shared out, the clock must not decide that.
-        shareable = job.source.portable and not job.seed_notes()
-        workers = min(cores(), len(seeds)) if shareable else 1
-        if workers > 1 and not elsewhere:
-            seeds, workers = yield from _probe(job, seeds, workers)
-    if workers > 1 or elsewhere:
-        yield from _share(job, seeds, workers)
-    elif seeds:
-        yield from job.play(seeds)
-
-
-def _probe(job: Job, seeds: Sequence[int], most: int) -> Generator[Episode, None, tuple[Sequence[int], int]]:
-    """Play the first few episodes. Returns the other seeds, and how many workers they are worth.
-
-    All other cores wait meanwhile, so the first episode is given up once it shows that each is needed.
-    """
-    began, enough = time.perf_counter(), max(most * _WORKER_SECONDS / len(seeds), _PROBE_SECONDS)
-    if not (first := list(job.play(seeds[:1], until=began + enough))):
-        return seeds, most
-    pace, seeds, size = time.perf_counter() - began, seeds[1:], 4
-    yield from first
-    while seeds and (start := time.perf_counter()) - began < _PROBE_SECONDS:
-        yield from job.play(seeds[:size])
-        pace = (time.perf_counter() - start) / size
-        seeds, size = seeds[size:], size * 4
-    return seeds, max(1, min(most, len(seeds), math.floor(pace * len(seeds) / _WORKER_SECONDS)))
-
-
-def _share(job: Job, seeds: Sequence[int], workers: int) -> Iterator[Episode]:
-    if not job.source.portable:
-        raise UsageError(
-            f"{job.source.name}: workers, Ray and timeouts need envs that other processes can make; "
-            "give an id, or a function that makes one env"
-        )
+    seeds, workers = yield from choose_workers([job], job.options.seeds)
+    if not _takes_process(workers, job.options):
+        yield from job.play(seeds) if seeds else ()
+        return
     with open_executor(workers, job.options) as executor:
         tasks = (Task(job, part) for part in split(seeds, executor.size, job.options.lanes))
         with contextlib.closing(executor.run(tasks)) as outcomes:
@@ -186,6 +164,58 @@ def _share(job: Job, seeds: Sequence[int], workers: int) -> Iterator[Episode]:
                 if isinstance(outcome, PolicyRunnerError):
                     raise outcome
                 yield outcome
+
+
+def choose_workers(
+    jobs: Sequence[Job], seeds: Sequence[int], later: int = 0
+) -> Generator[Episode, None, tuple[Sequence[int], int]]:
+    """Settle how many workers play the first job's seeds, and `later` episodes of the others.
+
+    With `workers=None`, they are as many as the first episodes show to be worth their start-up. Those are
+    yielded, and the seeds that are left are returned with the number.
+    """
+    job, options = jobs[0], jobs[0].options
+    workers, elsewhere = options.workers, _takes_process(1, options)
+    if job.observers or job.source.render_mode == "human":
+        if workers not in (None, 1) or elsewhere:
+            raise UsageError("--record and --render play in this process; drop workers, ray and timeout")
+        workers = 1
+    if workers is None:
+        # Where returns depend on how episodes are shared out, the clock must not decide that.
+        shareable = all(each.source.portable and not each.seed_notes() for each in jobs)
+        workers = min(cores(), len(seeds) + later) if shareable else 1
+        if workers > 1 and not elsewhere:
+            seeds, workers = yield from _probe(job, seeds, later, workers)
+    if _takes_process(workers, options) and not job.source.portable:
+        raise UsageError(
+            f"{job.source.name}: workers, Ray and timeouts need envs that other processes can make; "
+            "give an id, or a function that makes one env"
+        )
+    return seeds, workers
+
+
+def _takes_process(workers: int, options: RunOptions) -> bool:
+    return workers > 1 or options.timeout is not None or options.ray is not None
+
+
+def _probe(
+    job: Job, seeds: Sequence[int], later: int, most: int
+) -> Generator[Episode, None, tuple[Sequence[int], int]]:
+    """Play the first few episodes. Returns the other seeds, and how many workers all that is left is worth.
+
+    All other cores wait meanwhile, so the first episode is given up once it shows that each is needed.
+    """
+    began, enough = time.perf_counter(), max(most * _WORKER_SECONDS / (len(seeds) + later), _PROBE_SECONDS)
+    if not (first := list(job.play(seeds[:1], until=began + enough))):
+        return seeds, most
+    pace, seeds, size = time.perf_counter() - began, seeds[1:], 4
+    yield from first
+    while seeds and (start := time.perf_counter()) - began < _PROBE_SECONDS:
+        yield from job.play(seeds[:size])
+        pace = (time.perf_counter() - start) / len(seeds[:size])
+        seeds, size = seeds[size:], size * 4
+    left = len(seeds) + later
+    return seeds, max(1, min(most, left, math.floor(pace * left / _WORKER_SECONDS)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from policyrunner import __version__
-from policyrunner.cli import model_commands, scoring_commands
+from policyrunner.cli import model_commands, scoring_commands, study_commands
 from policyrunner.cli.output import note, retire_stdout
 from policyrunner.cli.termination import interrupting_on_sigterm
 from policyrunner.policies.support import startup
@@ -24,9 +24,11 @@ _COMMANDS = {  # in the order of the help, which is that in which a new user nee
     "diagnose": scoring_commands.diagnose_command,
     "verify": model_commands.verify_command,
     "pack": model_commands.pack_command,
-    "compare": scoring_commands.compare_command,
-    "sweep": scoring_commands.sweep_command,
-    "report": scoring_commands.report_command,
+    "compare": study_commands.compare_command,
+    "robustness": study_commands.robustness_command,
+    "tournament": study_commands.tournament_command,
+    "sweep": study_commands.sweep_command,
+    "report": study_commands.report_command,
     "bench": model_commands.bench_command,
 }
 

@@ -1,11 +1,11 @@
-"""The commands that score policies by their episodes."""
+"""The commands that score one policy by its episodes."""
 
 import json
 import math
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, BadParameter, Exit, Option
+from typer import BadParameter, Exit, Option
 
 import policyrunner as pr
 from policyrunner.cli import options
@@ -116,76 +116,3 @@ def diagnose_command(
         note(f"wrote {write_statistics}")
     elif write_statistics:
         note(f"warning: no statistics could be estimated, so {write_statistics} was not written")
-
-
-@options.command("seed", *options.AGENT, *options.ENV, *options.PLAYING)
-def compare_command(
-    *,
-    baseline: Annotated[str, Argument(metavar="BASELINE", help=f"The policy to beat: {options.MODELS}.")],
-    candidates: Annotated[list[str], Argument(metavar="CANDIDATES", help="One or more others.")],
-    env: options.Env = None,
-    episodes: options.Episodes = 100,
-    shared: options.Shared,
-    normalize: Annotated[
-        list[str] | None,
-        Option(
-            metavar="FILE",
-            help="Observation statistics: once for all, or once for each policy ('none' to skip).",
-        ),
-    ] = None,
-    confidence: Annotated[
-        float, Option(metavar="X", help="With which all the intervals hold together.")
-    ] = 0.95,
-    fail_if_worse: Annotated[
-        bool, Option("--fail-if-worse", help="Exit with 1 if a candidate's verdict is 'worse'.")
-    ] = False,
-) -> Answers:
-    """Tell whether a candidate really beats the baseline, on shared seeds."""
-    files = [None if file.lower() == "none" else file for file in normalize or ["none"]]
-    comparison = pr.compare(
-        baseline, candidates, env, episodes, confidence=confidence, normalize=files, **shared
-    )
-    yield comparison
-    if fail_if_worse and (worse := [each.name for each in comparison.candidates if each.verdict == "worse"]):
-        note(f"failed: worse than the baseline: {', '.join(worse)}")
-        raise Exit(1)
-
-
-@options.command("ray")
-def sweep_command(
-    *,
-    plan: Annotated[Path, Argument(metavar="PLAN", help="The plan, as a TOML file.", show_default=False)],
-    database: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="Where episodes are stored.", show_default="the plan's, or PLAN.sqlite"),
-    ] = None,
-    workers: Annotated[
-        int | None, Option(metavar="N", min=1, help="Processes to play on.", show_default="every core")
-    ] = None,
-    shared: options.Shared,
-) -> Answers:
-    """Score many checkpoints in many envs. Run again, it plays only what is missing.
-
-    Exits with 1 if some checkpoint could not be played to the end.
-    """
-    try:
-        standings = pr.sweep(plan, database=database, workers=workers, **shared)
-    except KeyboardInterrupt:
-        note("interrupted; the finished episodes are stored, and the same command resumes")
-        raise
-    yield standings
-    if standings.failures:
-        raise Exit(1)
-
-
-@options.command()
-def report_command(
-    sources: Annotated[
-        list[Path], Argument(metavar="SOURCES", help="Sweep databases, or result files.", show_default=False)
-    ],
-    out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
-) -> Answers:
-    """Write one self-contained HTML page from a sweep's database or from result files."""
-    from policyrunner.evaluation.report import write_report
-
-    yield write_report(sources, out)

@@ -1,4 +1,6 @@
-"""Gymnasium wrappers that put a frozen policy inside an env. Those for vector envs are in `vector`.
+"""Gymnasium wrappers that put a frozen policy inside an env, or disturb what a policy sees and does.
+
+Those of the first kind are in `vector` too, for vector envs.
 
 A wrapper's `policy` is a model or a ready `Agent`, and its `**options` are those of `Agent`: `backend`,
 `normalize`, `contract` and `deterministic`.
@@ -7,14 +9,24 @@ A wrapper's `policy` is a model or a ready `Agent`, and its `**options` are thos
 from policyrunner.envs.wrappers import vector
 from policyrunner.envs.wrappers.frozen import Advice, Command, Partner, Residual
 from policyrunner.envs.wrappers.history import History
+from policyrunner.envs.wrappers.perturbations import (
+    ActionNoise,
+    HeldFeature,
+    ObservationDelay,
+    ObservationNoise,
+)
 from policyrunner.envs.wrappers.single_agent import SingleAgentEnv
 from policyrunner.envs.wrappers.single_host import SingleHost
 from policyrunner.envs.wrappers.time_left import TimeLeft
 
 __all__ = [
+    "ActionNoise",
     "AdvicePolicy",
     "CommandPolicy",
+    "HeldFeature",
+    "ObservationDelay",
     "ObservationHistory",
+    "ObservationNoise",
     "PartnerPolicy",
     "ResidualPolicy",
     "SingleAgentEnv",

@@ -5,17 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
 from gymnasium.spaces import Box
 
-from policyrunner.agents.acting.arguments import entry
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.draft import Offer
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.inference import UnsettledError, settle
-from policyrunner.agents.spaces import Path, leaves, paths, shape_of
-from policyrunner.envs.episodes import Step
+from policyrunner.agents.spaces import leaves, paths, shape_of
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import loaded, source_for
@@ -23,6 +20,7 @@ from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
 from policyrunner.evaluation.diagnose.hypotheses import ROBOT_CAUSES, Cause, Hypothesis, hypotheses, offered
 from policyrunner.evaluation.diagnose.robots import in_pairs, is_slip, judged, robot_hypotheses
+from policyrunner.evaluation.moments import Moments
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.running import Job, run_job
 from policyrunner.evaluation.statistics.intervals import figure
@@ -302,7 +300,7 @@ class _Experiment:
         """
         space = self.job.source.observation_space
         gathered = {
-            key: _Moments(paths(space)[key])
+            key: Moments(paths(space)[key])
             for key, leaf in leaves(space).items()
             if isinstance(leaf, Box) and len(shape_of(leaf)) < 3
         }
@@ -318,7 +316,10 @@ class _Experiment:
         score(self.job, 0)
         rounds = []
         for number in range(1, ROUNDS + 1):
-            by_leaf = {key: moments.frozen() for key, moments in gathered.items()}
+            by_leaf = {
+                key: {"mean": moments.mean.tolist(), "var": moments.variance.tolist(), **_DEFAULTS}
+                for key, moments in gathered.items()
+            }
             statistics = by_leaf.get("", by_leaf)
             rounds.append((score(self._changed(self.given | {"normalize": statistics}), number), statistics))
         return max(reversed(rounds), key=lambda played: played[0])[1]
@@ -331,23 +332,3 @@ class _Experiment:
         changed = replace(self.options, **options)
         source = self.source if self.mjcf is None else source_for(self.policy, self.mjcf, changed)
         return Job.build(self.policy, source, changed)
-
-
-class _Moments:
-    """The running mean and variance of one leaf of the observation (Welford's method)."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.count = 0
-        self.mean: Any = 0.0
-        self.squares: Any = 0.0
-
-    def __call__(self, step: Step) -> None:
-        value = np.asarray(entry(step.obs, self.path), np.float64)
-        self.count += 1
-        shift = value - self.mean
-        self.mean = self.mean + shift / self.count
-        self.squares = self.squares + shift * (value - self.mean)
-
-    def frozen(self) -> dict[str, Any]:
-        return {"mean": self.mean.tolist(), "var": (self.squares / self.count).tolist(), **_DEFAULTS}

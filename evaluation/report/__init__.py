@@ -2,7 +2,7 @@
 
 - `boards`: reads the sources into a leaderboard for each env.
 - `methods`: statistics over training runs and across envs.
-- `charts`: the geometry of the plots, which `plots.html` draws.
+- `studies`: reads comparisons, tests of robustness and tournaments.
 - `replay`: the command that plays an episode again.
 """
 
@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from policyrunner.evaluation.report import charts, methods
+from policyrunner.evaluation.pages import render
+from policyrunner.evaluation.report import methods
 from policyrunner.evaluation.report.boards import file_names, read_boards
-from policyrunner.evaluation.statistics.intervals import figure
+from policyrunner.evaluation.report.studies import read_studies
 from policyrunner.policies.support.files import PathLike, as_path, check_output, write_file
-from policyrunner.policies.support.pages import render
 from policyrunner.policies.support.tables import short_names
 
 
@@ -36,25 +36,28 @@ class Report:
 
 
 def write_report(sources: Sequence[PathLike], out: PathLike) -> Report:
-    """Write the page for any mix of sweep databases and result files."""
+    """Write the page for any mix of databases and result files."""
     file = check_output(out, sources)
     paths = [as_path(source) for source in sources]
     boards, problems = read_boards(paths)
     rows = [row for board in boards for row in board.rows]
     entries = [row.entry for row in rows]
     winners = [winner.selection.entry for board in boards for winner in board.winners]
-    report = Report(file, len(rows), sum(row.episodes for row in rows))
+    winners += [rival.entry for board in boards for winner in board.winners for rival in winner.rivals]
+    studies = read_studies(file_names(paths))
+    scored = [*entries, *(entry for _, played in studies for entry, _ in played)]
+    report = Report(file, len(scored), sum(entry.episodes for entry in scored))
     page = render(
         Path(__file__).with_name("report.html"),
         sources=list(file_names(paths).values()),
         model_names=short_names(entry.label for entry in [*entries, *winners, *problems]),
         method_names=methods.short_method_names(entries),
         report=report,
+        envs=len({board.name for board in boards} | {played[0][0].env for _, played in studies}),
         boards=boards,
         problems=problems,
-        charts=charts,
+        studies=[answer for answer, _ in studies],
         methods=methods,
-        figure=figure,
     )
     write_file(file, page, sources)
     return report

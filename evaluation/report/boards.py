@@ -11,8 +11,9 @@ from policyrunner.evaluation.report.replay import replay_command
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.statistics import Interval
 from policyrunner.evaluation.statistics.intervals import Floats
+from policyrunner.evaluation.studies.roles import Dropped, is_swept
+from policyrunner.evaluation.studies.store import Entry, Store, is_database
 from policyrunner.evaluation.sweeps.standings import Winner, score, winners
-from policyrunner.evaluation.sweeps.store import Entry, Store, is_database
 from policyrunner.policies.support.files import read_bytes
 from policyrunner.policies.support.tables import short_names
 from policyrunner.tensors.errors import FileError
@@ -32,6 +33,10 @@ class Row:
     length: float
     worst_seed: int
     command: str | None
+
+    @property
+    def dropped(self) -> bool:
+        return isinstance(self.entry.role, Dropped)
 
     @property
     def episodes(self) -> int:
@@ -58,7 +63,7 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
     problems = []
 
     def board_of(entry: Entry) -> Board:
-        settings = [entry.provenance.get(key) for key in ("env_settings", "max_steps")]
+        settings = [entry.provenance.get(key) for key in ("env_settings", "max_steps", "side")]
         key = entry.env, json.dumps(settings, sort_keys=True)
         if key not in boards:
             namesakes = sum(name == entry.env for name, _ in boards)
@@ -78,7 +83,7 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
                     board_of(found.entry).rows.append(found)
     _tell_apart(list(boards.values()))
     for board in boards.values():
-        board.rows.sort(key=lambda row: -row.mean)
+        board.rows.sort(key=lambda row: (row.dropped, -row.mean))
     return list(boards.values()), problems
 
 
@@ -119,16 +124,17 @@ def _read_database(path: Path, name: str) -> Iterator[Row | Entry | Winner]:
             scores = [score(store, entry, entry.seeds) for entry in entries if entry.plan == plan]
             for found in scores:
                 entry = found.entry
-                if found.complete:  # short episodes finish first, so a part of them is no fair sample
+                # Short episodes finish first, so a part of them is no fair sample.
+                if found.complete and is_swept(entry.role):
                     yield _row(entry, store.brief_result(entry))
-                elif not entry.failure:
+                elif not (found.complete or entry.failure):
                     entry.failure = (
                         f"unfinished, with {found.played:,} of {entry.episodes:,} episodes; "
-                        "run the sweep again to resume"
+                        f"run {'the sweep' if is_swept(entry.role) else 'it'} again to resume"
                     )
                 if entry.failure:
                     yield entry
-            yield from winners(store, scores)
+            yield from winners(store, [found for found in scores if is_swept(found.entry.role)])
 
 
 def _read_result(path: Path, name: str) -> Iterator[Row | Entry]:

@@ -10,11 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from policyrunner.evaluation import statistics
+from policyrunner.evaluation.pages.charts import COLOURS, Chart, Series, bounds_of
 from policyrunner.evaluation.report.boards import Board, Row
-from policyrunner.evaluation.report.charts import COLOURS, Chart, Series, bounds_of
 from policyrunner.evaluation.statistics import Aggregate
 from policyrunner.evaluation.statistics.intervals import Floats
-from policyrunner.evaluation.sweeps.store import Entry
+from policyrunner.evaluation.studies.store import Entry
 from policyrunner.policies.support.tables import short_names
 
 _POINTS = 121  # of a line that is worked out and not measured
@@ -139,11 +139,11 @@ def _levels(samples: Sequence[Floats]) -> Floats:
 
 def overall(boards: Sequence[Board]) -> Overall | None:
     """Compare methods across envs. There is nothing to say of one env with one run of each."""
-    by_env = [_by_method(board) for board in boards]
-    names = [name for name in (by_env[0] if by_env else ()) if all(name in found for found in by_env)]
-    if not names or not (len(boards) > 1 or over_runs(boards[0])):
+    ranges = [found for board in boards if (found := _score_range(board))]
+    boards = [board for board in boards if _score_range(board)]
+    if not (names := _pooled(boards)):
         return None
-    ranges = [_score_range(board) for board in boards]
+    by_env = [_by_method(board) for board in boards]
     scores = {
         name: statistics.normalize_scores(
             dict(enumerate(_finals(found[name]) for found in by_env)),
@@ -167,11 +167,24 @@ def overall(boards: Sequence[Board]) -> Overall | None:
     )
 
 
-def _score_range(board: Board) -> tuple[str, tuple[float, float], bool]:
+def unscaled(boards: Sequence[Board]) -> list[str]:
+    """The envs that `overall` leaves out for want of a low and a high score."""
+    return [board.name for board in boards if not _score_range(board)] if _pooled(boards) else []
+
+
+def _pooled(boards: Sequence[Board]) -> list[str]:
+    """The methods that played every env, unless that is one env with one run of each."""
+    if not boards or not (len(boards) > 1 or over_runs(boards[0])):
+        return []
+    first, *others = map(_by_method, boards)
+    return [name for name in first if all(name in found for found in others)]
+
+
+def _score_range(board: Board) -> tuple[str, tuple[float, float], bool] | None:
     if stated := next((row.entry.score_range for row in board.rows if row.entry.score_range), None):
         return board.name, stated, True
-    low, high = board.rows[-1].mean, board.rows[0].mean
-    return board.name, (low, high) if low < high else (high - max(abs(high), 1), high), False
+    means = [row.mean for row in board.rows]
+    return (board.name, (min(means), max(means)), False) if min(means) < max(means) else None
 
 
 def _run_profiles(scores: dict[str, dict[int, Floats]]) -> Chart:

@@ -4,8 +4,9 @@ Every interval is a closed form: it needs no seed, and costs at most a sort, eve
 """
 
 import math
+import numbers
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,21 +18,28 @@ from policyrunner.evaluation.statistics.intervals import (
     check_share,
     mean,
     t_quantile,
+    unseen_share,
 )
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
 STATISTICS = ("mean", "median", "iqm", "tail_mean", "success_rate")
 TAIL = 0.1
-Verdict: TypeAlias = Literal["better", "worse", "identical", "too few episodes to tell", "stays up"]
+Verdict: TypeAlias = Literal[
+    "better", "worse", "identical", "equivalent", "too few episodes to tell", "stays up"
+]
 
 
 @dataclass(frozen=True)
 class Difference:
-    """The candidate's return less the baseline's, averaged over the seeds."""
+    """The candidate's return less the baseline's, averaged over the seeds.
+
+    `no_worse` says whether a loss of the margin or more is ruled out. It is None without a margin.
+    """
 
     mean: float
     interval: Interval | None
     verdict: Verdict
+    no_worse: bool | None = None
 
 
 def interquartile_mean(values: ArrayLike) -> float:
@@ -90,20 +98,29 @@ def interval(
             method, bounds = "skew-corrected t", _skewed(_tail_terms(sample, tail), confidence, tail)
         case _:
             method, bounds = "Wilson", _wilson(centre, sample.size, confidence)
-    return Interval(*bounds, centre, confidence, unit, method)
+    is_blind = bounds[0] == bounds[1] and sample.min() == sample.max()
+    unseen = unseen_share(sample.size, confidence) if is_blind else None
+    return Interval(*bounds, centre, confidence, unit, method, unseen)
 
 
 def paired_difference(
-    baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.95, comparisons: int = 1
+    baseline: ArrayLike,
+    candidate: ArrayLike,
+    *,
+    confidence: float = 0.95,
+    comparisons: int = 1,
+    margin: float | None = None,
 ) -> Difference:
     """Compare returns seed by seed, with a paired t interval.
 
     The interval is widened so that all of `comparisons` such intervals hold together (Bonferroni).
+    If all of it lies within `margin` of 0, the verdict is "equivalent".
 
     >>> paired_difference([1, 5, 9, 2, 7, 4], [2, 7, 10, 4, 8, 6]).verdict
     'better'
     """
     check_share("confidence", confidence)
+    check_margin(margin)
     before, after = as_sample(baseline, "baseline"), as_sample(candidate, "candidate")
     if before.size != after.size:
         raise UsageError(f"{before.size} and {after.size} returns cannot be paired; play the same seeds")
@@ -111,15 +128,36 @@ def paired_difference(
         raise UsageError(f"comparisons is {comparisons}; it counts this one, so give at least 1")
     differences, risk = after - before, (1 - confidence) / comparisons
     found = interval(differences, confidence=1 - risk, unit="paired episodes")
-    return Difference(mean(differences), found, _verdict(found, int(np.count_nonzero(differences)), risk))
+    verdict = _verdict(found, int(np.count_nonzero(differences)), risk)
+    if margin is None:
+        return Difference(mean(differences), found, verdict)
+    low, high = found if found and _are_enough(differences.size, risk) else (-math.inf, math.inf)
+    if -margin < low and high < margin and verdict != "identical":
+        verdict = "equivalent"
+    return Difference(mean(differences), found, verdict, -margin < low)
+
+
+def check_margin(margin: object) -> None:
+    """Refuse what is neither None nor a difference of returns."""
+    is_number = isinstance(margin, numbers.Real) and not isinstance(margin, bool)
+    if margin is not None and not (is_number and 0 < cast(float, margin) < math.inf):
+        raise UsageError(
+            f"margin is {margin!r}; give the largest difference of mean returns that does not matter to you, "
+            "as a number above 0"
+        )
+
+
+def _are_enough(count: int, risk: float) -> bool:
+    """Three wins of 1 have no spread, and so a t interval of no width; yet equal policies give three
+    differences of one sign a quarter of the time. No verdict rests on fewer than chance could explain.
+    """
+    return math.ldexp(1, 1 - count) <= risk
 
 
 def _verdict(found: Interval | None, differing: int, risk: float) -> Verdict:
     if not differing:
         return "identical"
-    # Three wins of 1 have no spread, and so a t interval of no width; yet equal policies give three
-    # differences of one sign a quarter of the time. No verdict rests on fewer than chance could explain.
-    if found is None or math.ldexp(1, 1 - differing) > risk or found.low <= 0 <= found.high:
+    if found is None or not _are_enough(differing, risk) or found.low <= 0 <= found.high:
         return "too few episodes to tell"
     return "better" if found.low > 0 else "worse"
 

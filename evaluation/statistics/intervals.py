@@ -1,5 +1,7 @@
 """What an interval is, and what all ways of making one share."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +19,9 @@ class Interval(tuple[float, float]):
     `unit` names what is taken as drawn at random, and so what the interval speaks about: one over
     "episodes" says how this policy would score on other seeds, and nothing about training it again.
 
+    Values that are all equal give an interval of no width. `unseen` is then the share of other draws that
+    may still differ, at this confidence; otherwise it is None.
+
     >>> low, high = found = Interval(1.0, 3.0, 2.0, 0.95, "episodes", "Student's t")
     >>> print(found)
     1 to 3 (95%, over episodes)
@@ -26,17 +31,25 @@ class Interval(tuple[float, float]):
     confidence: float
     unit: str
     method: str
+    unseen: float | None
 
     def __new__(
-        cls, low: float, high: float, estimate: float, confidence: float, unit: str, method: str
+        cls,
+        low: float,
+        high: float,
+        estimate: float,
+        confidence: float,
+        unit: str,
+        method: str,
+        unseen: float | None = None,
     ) -> Self:
         self = super().__new__(cls, (float(low), float(high)))
         self.estimate, self.confidence = float(estimate), float(confidence)
-        self.unit, self.method = unit, method
+        self.unit, self.method, self.unseen = unit, method, unseen
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (*self, self.estimate, self.confidence, self.unit, self.method)
+        return type(self), (*self, self.estimate, self.confidence, self.unit, self.method, self.unseen)
 
     @property
     def low(self) -> float:
@@ -53,7 +66,10 @@ class Interval(tuple[float, float]):
         return {"low": self.low, "high": self.high, **vars(self)}
 
     def __str__(self) -> str:
-        return f"{figure(self.low)} to {figure(self.high)} ({self.confidence * 100:.4g}%, over {self.unit})"
+        about = f"{self.confidence * 100:.4g}%, over {self.unit}"
+        if self.unseen is not None:
+            about += f"; all were alike, but up to {percent(self.unseen)} of others may differ"
+        return f"{figure(self.low)} to {figure(self.high)} ({about})"
 
     def __repr__(self) -> str:
         return f"Interval({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
@@ -62,6 +78,26 @@ class Interval(tuple[float, float]):
 def figure(value: float) -> str:
     """A score as people read it: four significant digits, and no exponent for thousands."""
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value + 0.0:.4g}"
+
+
+def signed(value: float) -> str:
+    """A difference, as `figure` gives it, with its sign."""
+    return f"+{figure(value)}" if value > 0 else figure(value)
+
+
+def signed_span(bounds: Sequence[float] | None) -> str:
+    """The interval of a difference."""
+    return " to ".join(map(signed, bounds)) if bounds else "unknown"
+
+
+def percent(share: float) -> str:
+    """A share, to two significant digits."""
+    return f"{float(f'{share * 100:.2g}'):g}%"
+
+
+def unseen_share(count: int, confidence: float) -> float:
+    """How common an outcome may be which none of so many draws showed (Clopper and Pearson's bound)."""
+    return -math.expm1(math.log1p(-confidence) / count)
 
 
 def as_sample(values: ArrayLike, what: str = "values") -> Floats:

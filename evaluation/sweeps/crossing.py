@@ -14,11 +14,11 @@ from policyrunner.agents.contract.settings import read_overrides
 from policyrunner.agents.normalization.files import read_normalization
 from policyrunner.envs.training.declared import Declared, declared_by
 from policyrunner.envs.training.robots import is_robot
+from policyrunner.evaluation.studies.store import Entry
 from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.entries import DECLARED, EnvVariants, PlannedEntry, declaring
 from policyrunner.evaluation.sweeps.patterns import Match
 from policyrunner.evaluation.sweeps.plan import Env, Models, Plan, PlanError
-from policyrunner.evaluation.sweeps.store import Entry
 from policyrunner.policies.backends.registry import choose
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.readers.facts import Step

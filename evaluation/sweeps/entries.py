@@ -1,40 +1,26 @@
-"""What each entry of a sweep plays: its env and its files, their fingerprint, and whether they fit.
+"""What each entry of a sweep plays: its env and its files, their fingerprint, and whether they fit."""
 
-The fingerprint covers all that decides an episode but its seed. It is the key of stored episodes.
-"""
-
-import contextlib
-import hashlib
-import json
-import os
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any, cast
-
-from typing_extensions import Self
 
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.settings import read_overrides
 from policyrunner.agents.normalization.files import read_normalization
-from policyrunner.envs import calls
 from policyrunner.envs.episodes import Episode
-from policyrunner.envs.errors import close_env
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.source import EnvSource
 from policyrunner.envs.training import source_for
 from policyrunner.envs.training.declared import declared_by
 from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.envs.wrapper_check import is_wrapper_note
 from policyrunner.evaluation.running import Job
+from policyrunner.evaluation.studies.fingerprints import KnownEnv, digest
+from policyrunner.evaluation.studies.store import Entry
 from policyrunner.evaluation.sweeps.plan import Env
-from policyrunner.evaluation.sweeps.store import Entry
-from policyrunner.evaluation.versions import versions
 from policyrunner.policies.limits import Limits
 from policyrunner.policies.policy import LoadOptions, Policy
 from policyrunner.policies.readers.facts import facts_in
@@ -44,77 +30,29 @@ from policyrunner.tensors.errors import FileError, PolicyRunnerError, diverting_
 DECLARED = ""  # the id of an env that each checkpoint declares; no plan can state it
 _MOST_WARNINGS = 10
 
-_loaded: dict[str, tuple[object, str | None]] = {}  # by module: its spec, which a reload replaces, and hash
-
-
-@dataclass(frozen=True, eq=False)
-class PlannedEnv:
-    """An env that has been made once. `code` holds a hash for each module that defines it or a wrapper."""
-
-    stated: Env
-    source: EnvSource
-    code: dict[str, str | None]
-    digest: str
-
-    @classmethod
-    def of(cls, env: Env, source: EnvSource) -> Self:
-        """A plan's env, as a checkpoint has it. The digest covers its code and the files that it names."""
-        wrappers = [calls.parse_wrapper(text) for text in env.wrappers]
-        sample = source.make()
-        try:
-            names = {env.id.partition(":")[0], *(call.module for call in wrappers), *_modules(sample)}
-            spec = getattr(getattr(sample, "unwrapped", sample), "spec", None)
-        finally:
-            close_env(sample)
-        registered = getattr(spec, "kwargs", None), source.step_limit  # an id can be registered anew
-        code = {name: _code_hash(sys.modules[name]) for name in sorted(names & sys.modules.keys())}
-        arguments = [env.kwargs, registered, [(call.args, call.kwargs) for call in wrappers]]
-        files = [_file_hash(text) for text in sorted(set(_texts(arguments))) if not text.endswith(".log")]
-        packages = {name: release for name, release in versions(code).items() if name != "python"}
-        stepping = env.max_steps, env.reuse_envs, sorted(env.info_keys)
-        made = source.describe() | ({"wrappers": source.training.wrappers} if source.training else {})
-        if robot := source.robot_facts:  # its files count by what they hold, wherever they lie
-            held = [
-                file.data.settings() if isinstance(file.data, Contract) else file.data for file in robot.files
-            ]
-            made |= {
-                "name": [replace(robot.body, name=""), robot.servos, held],
-                "kwargs": {**env.kwargs, "settings": None},
-            }
-        return cls(env, source, code, digest(made, registered, stepping, packages, code, files))
-
-    def check_code(self) -> None:
-        """Refuse to play in a process that has other code than the one which took the fingerprint."""
-        for name, wanted in self.code.items():
-            # A script's own classes travel by value.
-            if wanted and name != "__main__" and _code_hash(calls.import_module(name)) != wanted:
-                raise FileError(
-                    f"a worker has other code in the module {name} than the sweep began with; "
-                    "give every machine the same files, and run it again"
-                )
-
 
 @dataclass(frozen=True, eq=False)
 class EnvVariants:
     """An env of a plan. It is made once for all that declare the same of it, or that declare nothing."""
 
     stated: Env
-    _made: dict[str, PlannedEnv] = field(default_factory=dict)
+    _made: dict[str, KnownEnv] = field(default_factory=dict)
 
     @cached_property
     def _env(self) -> Any:
         return None if self.stated.id == DECLARED else read_once(self.stated.id)
 
-    def for_model(self, model: Source | None, contract: Contract | None = None) -> PlannedEnv:
+    def for_model(self, model: Source | None, contract: Contract | None = None) -> KnownEnv:
         """The env inside a model's own wrappers, or a robot with that model's gains."""
         if is_robot(self._env):
             options = replace(self.stated.options, contract=contract)
-            return PlannedEnv.of(
-                self.stated, source_for(model and Policy(model, LoadOptions()), self._env, options)
+            return KnownEnv.of(
+                source_for(model and Policy(model, LoadOptions()), self._env, options), options
             )
         policy = declaring(model) if model else None
         if (key := repr(declared_by(policy))) not in self._made:
-            self._made[key] = PlannedEnv.of(self.stated, source_for(policy, self._env, self.stated.options))
+            options = self.stated.options
+            self._made[key] = KnownEnv.of(source_for(policy, self._env, options), options)
         return self._made[key]
 
 
@@ -122,58 +60,6 @@ def declaring(model: Source) -> Policy | None:
     """A model as a policy, if it declares an env. Others are not imported for this."""
     facts = facts_in({entry.key: entry.value for entry in model.outline.metadata_props}, model.name)
     return Policy(model, LoadOptions()) if facts and facts.env else None
-
-
-def digest(*parts: Any) -> str:
-    """A short hash of values, which is the same in every process."""
-    return hashlib.sha256(json.dumps(_canonical(parts)).encode()).hexdigest()[:20]
-
-
-def _canonical(value: Any) -> Any:
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return dict(sorted(((repr(key), _canonical(item)) for key, item in value.items()), key=str))
-    if isinstance(value, set | frozenset):
-        return sorted(map(_canonical, value), key=str)
-    return list(map(_canonical, value)) if isinstance(value, list | tuple) else calls.shown(value)
-
-
-def _modules(env: Any) -> Iterator[str]:
-    """Where the classes of an env and of its wrappers are defined, base classes included."""
-    while env is not None:
-        defined = (kind.__module__ for kind in type(env).__mro__)
-        yield from (name for name in defined if name.partition(".")[0] not in sys.stdlib_module_names)
-        env = getattr(env, "__dict__", {}).get("env")
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str | os.PathLike):
-        yield os.fsdecode(value)
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts(item)
-
-
-def _code_hash(module: ModuleType) -> str | None:
-    """The hash of a module's file as this process first saw it: an edit takes effect only with a reload."""
-    name, now = module.__name__, _file_hash(getattr(module, "__file__", None) or "")
-    if name not in _loaded or _loaded[name][0] is not module.__spec__:
-        _loaded[name] = module.__spec__, now
-    elif _loaded[name][1] != now:
-        warn(f"the module {name} has changed since it was imported; to use the new code, restart Python")
-    return _loaded[name][1]
-
-
-def _file_hash(path: str) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        if os.path.isfile(os.path.expanduser(path)):
-            with open(os.path.expanduser(path), "rb") as file:
-                found = hashlib.sha256()
-                while block := file.read(2**20):
-                    found.update(block)
-                return found.hexdigest()
-    return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,13 +79,21 @@ class PlannedEntry:
         options = replace(self.options, normalize=statistics, contract=contract)
         return LazyJob(model, self.env.for_model(model, contract), options)
 
+    def open(self) -> "LazyJob":
+        """Read the files again, which must be as they were checked."""
+        with diverting_warnings():  # the check has told them
+            job = self.read()
+        if job.fingerprint != self.entry.fingerprint:
+            raise FileError(f"{self.entry.model}: its files changed during the sweep; run it again")
+        return job
+
 
 @dataclass(frozen=True, eq=False)
 class LazyJob:
     """The contents of an entry's files, cheap to make and send: the worker that plays it compiles it."""
 
     model: Source
-    env: PlannedEnv
+    env: KnownEnv
     options: RunOptions
 
     @cached_property
@@ -241,7 +135,7 @@ def check_entries(planned: Sequence[PlannedEntry], earlier: Sequence[Entry]) -> 
         warn(message)
 
 
-def _check_entry(planned: PlannedEntry, known: Mapping[tuple[str, str | None], Entry]) -> PlannedEnv:
+def _check_entry(planned: PlannedEntry, known: Mapping[tuple[str, str | None], Entry]) -> KnownEnv:
     entry = planned.entry
     messages: list[str] = []
     with diverting_warnings(messages.append):

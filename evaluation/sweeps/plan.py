@@ -8,14 +8,13 @@ import msgspec
 from msgspec import Meta, Struct
 
 from policyrunner.envs.options import RunOptions
+from policyrunner.evaluation.studies.store import Count, CountOrZero
 from policyrunner.policies.support.files import PathLike, check_version, parse_toml, read_text
 from policyrunner.tensors.errors import PolicyRunnerError, did_you_mean
 
-VERSION = 1
+VERSION = 2
 
 Text = Annotated[str, Meta(min_length=1)]
-Count = Annotated[int, Meta(ge=1, le=10**9)]
-CountOrZero = Annotated[int, Meta(ge=0, le=10**9)]
 Seed = Annotated[int, Meta(ge=0, le=2**62)]
 Section = TypeVar("Section", bound=Struct)
 
@@ -82,6 +81,7 @@ class Plan(Struct, frozen=True):
     episodes: Count = 100
     seed: Seed = 0
     rescore: CountOrZero | None = None
+    race: bool = False
     timeout: Annotated[float, Meta(gt=0, le=10**6)] | None = None
     database: Text | None = None
     version: int = VERSION

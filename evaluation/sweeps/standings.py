@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from policyrunner.evaluation import statistics
+from policyrunner.evaluation.pages import Shown
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.statistics import Interval
 from policyrunner.evaluation.statistics.intervals import figure
-from policyrunner.evaluation.sweeps.store import Entry, Store
+from policyrunner.evaluation.studies.roles import Dropped
+from policyrunner.evaluation.studies.store import Entry, Store
 from policyrunner.policies.support.tables import one_line, short_names, table
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
@@ -31,6 +33,11 @@ class Score:
         """Whether every seed has its episode."""
         return self.played == len(self.seeds)
 
+    @property
+    def dropped(self) -> bool:
+        """Whether the entry left a race, after these episodes."""
+        return isinstance(self.entry.role, Dropped)
+
     def to_dict(self) -> dict[str, Any]:
         """The score and its labels as plain data."""
         labels = ("model", "env", "options", "method", "run", "step", "fingerprint", "failure", "notes")
@@ -38,6 +45,7 @@ class Score:
             **{name: getattr(self.entry, name) for name in labels},
             "seed": self.seeds.start,
             "episodes": self.played,
+            "dropped": self.dropped,
             "mean": self.mean,
             "interval": self.interval and self.interval.to_dict(),
         }
@@ -48,6 +56,8 @@ class Score:
     def __str__(self) -> str:
         if self.mean is None:
             return "no episodes"
+        if self.dropped:  # an interval does not hold at a time that the returns have chosen
+            return f"mean {figure(self.mean)}, dropped after {self.played:,} episodes"
         return f"mean {figure(self.mean)}, interval {self.interval or 'unknown'}"
 
 
@@ -56,12 +66,14 @@ class Winner:
     """The best of an env's candidates. Luck helped to choose it, so `fresh` is the score to quote.
 
     `tied` counts the other candidates with exactly its mean, among which it is just the plan's first.
+    `rivals` are the candidates that cannot be told from it, best first.
     """
 
     selection: Score
     fresh: Score | None
     candidates: int
     tied: int
+    rivals: list[Score]
 
     def to_dict(self) -> dict[str, Any]:
         """The winner as plain data."""
@@ -70,6 +82,7 @@ class Winner:
             "model": self.selection.entry.model,
             "candidates": self.candidates,
             "tied": self.tied,
+            "rivals": [rival.entry.label for rival in self.rivals],
             "selection": self.selection.to_dict(),
             "fresh": self.fresh and self.fresh.to_dict(),
         }
@@ -88,28 +101,44 @@ def score(store: Store, entry: Entry, seeds: range) -> Score:
 
 
 def ranked(scores: Iterable[Score]) -> dict[str, list[Score]]:
-    """The complete scores of one plan by env, best first. Equals stay in the plan's order."""
+    """The complete scores of one plan by env, best first, and those that left a race last.
+
+    Equals stay in the plan's order.
+    """
     by_env: dict[str, list[Score]] = {}
     for found in scores:
         if found.complete:
             by_env.setdefault(found.entry.env, []).append(found)
-    return {env: sorted(field, key=lambda found: -(found.mean or 0.0)) for env, field in by_env.items()}
+    return {
+        env: sorted(field, key=lambda found: (found.dropped, -(found.mean or 0.0)))
+        for env, field in by_env.items()
+    }
 
 
 def winners(store: Store, scores: Iterable[Score]) -> list[Winner]:
     """The winner of each env in which one plan has several candidates."""
     found = []
     for best, *others in ranked(scores).values():
-        if others:
+        if others and not best.dropped:  # all that a race kept may have failed later
             fresh = score(store, best.entry, best.entry.fresh_seeds)
             rescored = fresh if fresh.played and fresh.complete else None
-            tied = sum(other.mean == best.mean for other in others)
-            found.append(Winner(best, rescored, 1 + len(others), tied))
+            tied = sum(other.mean == best.mean and not other.dropped for other in others)
+            found.append(Winner(best, rescored, 1 + len(others), tied, list(_rivals(store, best, others))))
     return found
 
 
+def _rivals(store: Store, best: Score, others: list[Score]) -> Iterator[Score]:
+    """The winner could have been any, so each test is corrected for all that an entry might lose to."""
+    top = store.returns(best.entry.fingerprint, best.seeds)
+    for other in others:
+        if not other.dropped and other.seeds == best.seeds:
+            returns = store.returns(other.entry.fingerprint, other.seeds)
+            if statistics.paired_difference(top, returns, comparisons=len(others)).verdict != "worse":
+                yield other
+
+
 @dataclass(frozen=True, repr=False)
-class Standings:
+class Standings(Shown):
     """What `sweep` returns. The episodes stay in the database until `result` asks for them.
 
     Attributes:
@@ -164,13 +193,20 @@ class Standings:
 
     def __str__(self) -> str:
         lines, names = [], self._names()
-        by_env = {winner.selection.entry.env: winner for winner in self.winners}
-        for env, field in ranked(self.scores).items():
-            verdict = _verdict(by_env[env], names) if env in by_env else []
+        for env, field, verdict in self._boards(names):
             lines += [env, *_leaderboard(field, names), *verdict, ""]
         failed = [f"failed: {names[entry.label]} in {entry.env}: {entry.failure}" for entry in self.failures]
         lines += [*failed[:_MOST_LINES], *_rest(len(failed))]
         return "\n".join([*lines, f"played {self.played:,} new episodes; all are in {self.database}"])
+
+    def _page(self) -> tuple[str, str, dict[str, Any]]:
+        names = self._names()
+        return "standings", f"Sweep in {self.database.name}", {"boards": self._boards(names), "names": names}
+
+    def _boards(self, names: dict[str, str]) -> list[tuple[str, list[Score], list[str]]]:
+        """Each env, its scores from the best down, and what there is to say of its winner."""
+        verdicts = {winner.selection.entry.env: list(_verdict(winner, names)) for winner in self.winners}
+        return [(env, field, verdicts.get(env, [])) for env, field in ranked(self.scores).items()]
 
     def _names(self) -> dict[str, str]:
         """How each model and each label is printed."""
@@ -196,3 +232,8 @@ def _verdict(winner: Winner, names: dict[str, str]) -> Iterator[str]:
         yield f"  on {fresh.played:,} fresh seeds: {fresh}"
     else:
         yield "  not scored on fresh seeds, so its mean is likely too high"
+    if rivals := [names[rival.entry.label] for rival in winner.rivals]:
+        more = f" and {len(rivals) - _MOST_LINES:,} more" if rivals[_MOST_LINES:] else ""
+        yield f"  cannot be told from it: {', '.join(rivals[:_MOST_LINES])}{more}"
+    else:
+        yield "  every other candidate is worse beyond chance"

@@ -1,23 +1,20 @@
-"""A sweep from start to end: playing what the database lacks, and storing each episode as it comes."""
+"""A sweep from start to end."""
 
-import contextlib
+import functools
 import os
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import cast
 
-from policyrunner.envs.episodes import Episode
 from policyrunner.envs.options import RunOptions
-from policyrunner.evaluation.running import Executor, cores, open_executor, progress_bar
+from policyrunner.evaluation.running import cores, open_executor
+from policyrunner.evaluation.studies.runner import Runner
+from policyrunner.evaluation.studies.store import Entry, Store
 from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.crossing import cross
-from policyrunner.evaluation.sweeps.entries import LazyJob, PlannedEntry, check_entries
+from policyrunner.evaluation.sweeps.entries import check_entries
 from policyrunner.evaluation.sweeps.plan import Plan, read_plan
+from policyrunner.evaluation.sweeps.racing import race
 from policyrunner.evaluation.sweeps.standings import Standings, score, winners
-from policyrunner.evaluation.sweeps.store import Entry, Store
-from policyrunner.evaluation.tasks import Task, task_size
 from policyrunner.policies.support.files import PathLike, as_path, check_output
-from policyrunner.tensors.errors import FileError, PolicyRunnerError, diverting_warnings, warn
 
 
 def sweep(
@@ -51,12 +48,15 @@ def sweep(
     with open_executor(workers or cores(), options) as executor, Store(path, create=True) as store:
         check_entries(planned, earlier := store.entries())
         store.replace_entries({name, *_former_names(file, path, earlier)}, entries)
-        played = _play_missing(store, executor, [(each, each.entry.seeds) for each in planned], progress)
+        runner = Runner(store, planned)
+        play = functools.partial(runner.play, executor, progress=progress)
+        if stated.race:
+            race(store, entries, play)
+        play([(entry, entry.seeds) for entry in entries])
         scores = [score(store, entry, entry.seeds) for entry in entries]
-        best = {id(winner.selection.entry) for winner in winners(store, scores)}
-        again = [(each, each.entry.fresh_seeds) for each in planned if id(each.entry) in best]
-        played += _play_missing(store, executor, again, progress)
-        return Standings(path, scores, winners(store, scores), played)
+        best = [winner.selection.entry for winner in winners(store, scores)]
+        play([(entry, entry.fresh_seeds) for entry in best])
+        return Standings(path, scores, winners(store, scores), sum(runner.played.values()))
 
 
 def _database_of(plan: Plan, file: Path) -> Path:
@@ -77,93 +77,3 @@ def _former_names(plan: Path, database: Path, earlier: list[Entry]) -> set[str]:
     """What a plan was called before it or the database moved: paths to its file name that lead nowhere."""
     namesakes = {entry.plan for entry in earlier if Path(entry.plan).name == plan.name}
     return {name for name in namesakes if not os.path.exists(database.resolve().parent / name)}
-
-
-def _play_missing(
-    store: Store, executor: Executor, wanted: Sequence[tuple[PlannedEntry, range]], progress: bool
-) -> int:
-    """Store an episode for each entry and each of its seeds. Returns how many were played.
-
-    An entry that fails is marked and gets no more tasks; the others go on.
-    """
-    backlog, played = _Backlog(store, wanted), 0
-    if not backlog.left:
-        return 0
-    with (
-        progress_bar(backlog.left, progress) as advance,
-        contextlib.closing(executor.run(backlog.tasks(executor.size))) as outcomes,
-    ):
-        for task, outcome in outcomes:
-            fingerprint = cast(LazyJob, task.job).fingerprint
-            if isinstance(outcome, Episode):
-                store.add(fingerprint, outcome)
-                played += 1
-                advance()
-                for change in outcome.changes:
-                    backlog.note(fingerprint, change, topic=change)
-                if outcome.note:
-                    backlog.note(fingerprint, outcome.note, topic="repeating")
-            else:
-                backlog.fail(fingerprint, outcome)
-    return played
-
-
-class _Backlog:
-    """What is left to play. Entries with one fingerprint, such as copies of a file, share their episodes."""
-
-    def __init__(self, store: Store, wanted: Sequence[tuple[PlannedEntry, range]]) -> None:
-        self.store = store
-        self.entries: dict[str, list[PlannedEntry]] = {}
-        self.lacking: dict[tuple[str, range], int] = {}
-        self.stopped: set[str] = set()
-        self.noted: dict[str, set[str]] = {}  # the fingerprints, by topic
-        for planned, seeds in wanted:
-            if fingerprint := planned.entry.fingerprint:
-                self.entries.setdefault(fingerprint, []).append(planned)
-                self.lacking[fingerprint, seeds] = len(seeds) - store.count(fingerprint, seeds)
-        self.left = sum(self.lacking.values())
-
-    def tasks(self, workers: int) -> Iterator[Task]:
-        """The missing episodes, in shares for that many workers."""
-        total = self.left
-        for (fingerprint, seeds), lacking in self.lacking.items():
-            after = self.left - lacking
-            job = self._read(fingerprint) if lacking else None
-            while job and seeds and fingerprint not in self.stopped:
-                size = task_size(self.left, total, workers)
-                # Asked only now, since another sweep may be filling the same database.
-                missing, seeds = self.store.missing(fingerprint, seeds[:size]), seeds[size:]
-                self.left -= len(missing)
-                if missing:
-                    yield Task(job, missing)
-            self.left = after
-
-    def fail(self, fingerprint: str, error: PolicyRunnerError) -> None:
-        if fingerprint not in self.stopped:
-            self.stopped.add(fingerprint)
-            for planned in self.entries[fingerprint]:
-                planned.entry.failure = str(error)
-                self.store.update(planned.entry)
-
-    def note(self, fingerprint: str, text: str, *, topic: str) -> None:
-        """Record what playing showed. On a topic, one note for each entry is enough, and one warning."""
-        if fingerprint in (noted := self.noted.setdefault(topic, set())):
-            return
-        if not noted and not any(text in each.entry.notes for each in self.entries[fingerprint]):
-            warn(text)
-        noted.add(fingerprint)
-        for planned in self.entries[fingerprint]:
-            planned.entry.notes = list(dict.fromkeys([*planned.entry.notes, text]))
-            self.store.update(planned.entry)
-
-    def _read(self, fingerprint: str) -> LazyJob | None:
-        planned = self.entries[fingerprint][0]
-        try:
-            with diverting_warnings():  # the check has told them
-                job = planned.read()
-            if job.fingerprint != fingerprint:
-                raise FileError(f"{planned.entry.model}: its files changed during the sweep; run it again")
-        except PolicyRunnerError as error:
-            self.fail(fingerprint, error)
-            return None
-        return job

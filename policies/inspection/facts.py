@@ -134,11 +134,21 @@ class Inspection:
 
     def to_html(self, path: PathLike | None = None) -> str:
         """One page that needs no other file. It is also written to `path`, if that is given."""
+        page = self._render(embedded=False)
+        if path is not None:
+            write_file(path, page, self.files)
+        return page
+
+    def _repr_html_(self) -> str:
+        return self._render(embedded=True)
+
+    def _render(self, *, embedded: bool) -> str:
         from policyrunner.policies.support.pages import render
 
         declared, metadata = in_words(self.metadata)
-        page = render(
+        return render(
             Path(__file__).with_name("inspection.html"),
+            embedded=embedded,
             found=self,
             title=PurePath(self.source).name,
             summary=self._summary(),
@@ -150,9 +160,6 @@ class Inspection:
             counted=counted,
             format_bytes=format_bytes,
         )
-        if path is not None:
-            write_file(path, page, self.files)
-        return page
 
     def __repr__(self) -> str:
         size = f"{counted(len(self.layers), 'layer')}, {counted(self.weights, 'weight')}"

@@ -17,6 +17,8 @@ from pathlib import Path
 import typer
 
 from policyrunner.cli.main import build_app
+from tests.evaluation.games import hand
+from tests.evaluation.toys import saved
 from tests.support import cli
 
 CARTPOLE = Path(__file__).parents[2] / "examples" / "policies" / "cartpole.onnx"
@@ -41,6 +43,9 @@ CHOSEN = {
 }
 # Reachable, since other layers call them, but not promised.
 INTERNAL = {
+    "Comparison": {"of"},
+    "Robustness": {"of"},
+    "Tournament": {"of"},
     "Contract": {"parts", "spaces", "overridden"},
     "Draft": {"set_part", "is_packed", "problems", "warnings", "ruled_out", "offer", "offers"},
     "Limits": {"check", "error", "from_environment"},
@@ -125,6 +130,7 @@ def json_keys(folder):
     plan = folder / "plan.toml"
     plan.write_text(f"models = {json.dumps(str(CARTPOLE))}\nenvs = 'CartPole-v1'\nepisodes = 2\n")
     fit = [CARTPOLE, "--env", "CartPole-v1"]
+    players = [saved(hand(name), folder / f"{name}.onnx") for name in ("rock", "paper")]
     runs = {
         "inspect": [CARTPOLE],
         "check": fit,
@@ -133,6 +139,8 @@ def json_keys(folder):
         "verify": [CARTPOLE],
         "pack": [*fit, "-o", folder / "packed.onnx"],
         "compare": [CARTPOLE, *fit, "-n", 2],
+        "robustness": [*fit, "-n", 2, "--max-steps", 5, "--delay", 1],
+        "tournament": [*players, "--env", "tests.evaluation.games:Hands", "-n", 2, "--backend", "numpy"],
         "sweep": [plan, "--workers", 1],
         "report": [folder / "plan.sqlite", "-o", folder / "report.html"],
         "bench": [CARTPOLE, "--batch", 1, "--backend", "numpy", "--seconds", 0.01],

@@ -24,7 +24,12 @@ FIELDS = {field.name for field in dataclasses.fields(RunOptions)}
     ("name", "own"),
     [
         ("evaluate", {"policy", "env", "render", "video", "video_episodes", "record"}),
-        ("compare", {"baseline", "candidates", "env", "confidence"}),
+        (
+            "compare",
+            {"baseline", "candidates", "env", "confidence", "margin", "opponent", "side", "database"},
+        ),
+        ("robustness", {"policy", "env", "noise", "action_noise", "delay", "vary", "hold", "database"}),
+        ("tournament", {"players", "env", "side", "database"}),
         ("diagnose", {"policy", "env"}),
         ("rollout", {"policy", "env"}),
         ("verify", {"policy", "env", "reference", "backends", "samples", "tolerance"}),
@@ -34,8 +39,8 @@ def test_no_parameter_is_lost_for_want_of_a_field(name, own):
     assert inspect.signature(getattr(pr, name)).parameters.keys() - FIELDS == own
 
 
-@pytest.mark.parametrize("name", ["evaluate", "compare"])
-def test_evaluate_and_compare_take_every_option(name):
+@pytest.mark.parametrize("name", ["evaluate", "compare", "robustness"])
+def test_the_functions_that_score_take_every_option(name):
     assert inspect.signature(getattr(pr, name)).parameters.keys() >= FIELDS
 
 
@@ -71,7 +76,7 @@ def test_help_lists_the_commands_in_the_order_of_the_readme():
     table = "\n".join(line for line in readme.splitlines() if line.startswith("| `"))
     listed = re.findall(r"^\W (\w+)  ", run("--help").out, re.MULTILINE)
     assert listed == re.findall(r"`([a-z]+) [A-Z]", table)
-    assert len(listed) == 10
+    assert len(listed) == 12
 
 
 def test_the_version_switch_prints_the_version():

@@ -8,6 +8,7 @@ import pytest
 from gymnasium.spaces import Box
 
 import policyrunner as pr
+from tests.evaluation.games import HANDS, Hands, hand
 from tests.evaluation.sweeps.plans import checkpoint, write_plan
 from tests.support import models
 
@@ -61,6 +62,8 @@ def test_every_answer_has_a_short_repr_of_its_own(folder, standings):
         standings,
         pr.evaluate(policy, Wide, **short),
         pr.compare(policy, policy, Wide, **short),
+        pr.robustness(policy, Wide, noise=0.1, hold=[0], **short),
+        pr.tournament({name: hand(name) for name in HANDS}, Hands, 2, backend="numpy"),
         pr.diagnose(policy, Wide, **short),
         list(pr.rollout(policy, Wide, **short)),
         pr.verify(policy, backends=["numpy"], samples=2),
@@ -79,5 +82,6 @@ def test_a_winners_repr_says_who_won_and_the_score_to_quote(standings):
     (winner,) = standings.winners
     assert repr(winner).startswith("<Winner of 2 in ")
     assert repr(winner).endswith(
-        ": a.onnx (numpy); on fresh seeds, mean 0, interval 0 to 0 (95%, over episodes)>"
+        ": a.onnx (numpy); on fresh seeds, mean 0, interval 0 to 0 "
+        "(95%, over episodes; all were alike, but up to 39% of others may differ)>"
     )

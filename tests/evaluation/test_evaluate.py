@@ -100,7 +100,7 @@ def test_a_cluster_gets_a_task_for_each_of_its_cpus(monkeypatch):
     assert sent == [[0], [1], [2]]
     comparison = pr.compare(agent, agent, Echo, 3, ray="auto", info_keys=["steps"])
     assert comparison.candidates[0].result.info == {"steps": [10] * 3}
-    assert sent == [[0], [1], [2]] * 3
+    assert sent[3:] == [[0, 1], [2], [0], [1], [2]]  # one queue for both, in ever smaller shares
 
 
 def test_a_result_keeps_what_the_env_said_and_where_it_came_from():

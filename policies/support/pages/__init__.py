@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
@@ -10,16 +11,20 @@ import jinja2
 _HERE = Path(__file__).parent
 
 
-def render(template: Path, **context: object) -> str:
-    """Fill a template that extends `base.html`. It may include the files that lie beside it.
+def render(template: Path, folders: Sequence[Path] = (), *, embedded: bool = False, **context: object) -> str:
+    """Fill a template that extends `base.html`. It may include the files that lie beside it, or in `folders`.
 
     `base.html` has the blocks `title`, `subtitle`, `style` and `body`, and `macros.html` has folding
     sections, figures and bars. A button of class `copy` copies its table row or its section, and a click
     on a heading of a `table.sortable` sorts by that column (by a cell's `data-value`, if it has one).
     A `.js` file with the template's name is added to the page's script.
+
+    If it is `embedded`, the result is no page but a part of one, for a notebook.
     """
+    bases = {"base.html": (_HERE / "embedded.html").read_text(encoding="utf-8")} if embedded else {}
+    files = jinja2.FileSystemLoader([template.parent, *folders, _HERE])
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, _HERE]),
+        loader=jinja2.ChoiceLoader([jinja2.DictLoader(bases), files]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -1,7 +1,7 @@
 """Databases with chosen returns, written without playing."""
 
 from policyrunner.envs.episodes import Episode
-from policyrunner.evaluation.sweeps.store import Entry, Store
+from policyrunner.evaluation.studies.store import Entry, Store
 
 
 def database(path, *rows):

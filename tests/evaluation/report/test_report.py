@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from policyrunner import Result
 from policyrunner.envs.episodes import Episode
-from policyrunner.evaluation.report import charts, methods, write_report
+from policyrunner.evaluation.pages import charts
+from policyrunner.evaluation.report import methods, write_report
 from policyrunner.evaluation.report.boards import read_boards
 from tests.evaluation.report.databases import database
 from tests.support import cli

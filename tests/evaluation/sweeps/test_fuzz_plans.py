@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from policyrunner import PolicyRunnerError
 from policyrunner.evaluation.report.boards import read_boards
+from policyrunner.evaluation.studies.store import Store
 from policyrunner.evaluation.sweeps import patterns
 from policyrunner.evaluation.sweeps.crossing import cross
 from policyrunner.evaluation.sweeps.plan import Env, Models, Plan, PlanOptions, parse_plan
-from policyrunner.evaluation.sweeps.store import Store
 from policyrunner.evaluation.workers import cluster
 from tests.evaluation.sweeps import toy
 

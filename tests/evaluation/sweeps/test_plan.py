@@ -47,7 +47,12 @@ def test_the_version_1_sample_reads_however_an_editor_saved_it(tmp_path, encodin
         rescore=200,
         timeout=60,
         database="scores.sqlite",
+        version=1,
     )
+
+
+def test_the_version_2_sample_reads():
+    assert read_plan(SAMPLE.with_name("plan-v2.toml")) == Plan([Models("runs/*.zip")], race=True)
 
 
 def test_every_unknown_key_and_unfit_value_is_told_at_once(tmp_path):
@@ -112,7 +117,7 @@ def test_checkpoints_that_nothing_tells_apart_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("version = 2\nfuture = true", "plan format version 2 is newer"),
+        ("version = 3\nfuture = true", "plan format version 3 is newer"),
         ('models = "runs\\models\\*.onnx"', "single quotes"),
         ("", "models: this key is missing"),
         ('{"models": []}', "not valid TOML"),

@@ -11,8 +11,8 @@ import pytest
 
 from policyrunner import PolicyRunnerError, Result
 from policyrunner.envs.episodes import Episode
-from policyrunner.evaluation.sweeps import store as store_module
-from policyrunner.evaluation.sweeps.store import Entry, Store
+from policyrunner.evaluation.studies import store as store_module
+from policyrunner.evaluation.studies.store import Entry, Store
 from policyrunner.policies import compat
 from tests.evaluation.sweeps.plans import returns, select
 
@@ -84,7 +84,7 @@ def test_the_version_1_sample_reads(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("PRAGMA user_version = 2", "sweep database format version 2 is newer"),
+        ("PRAGMA user_version = 3", "sweep database format version 3 is newer"),
         ("PRAGMA application_id = 0", "this is no sweep database"),
         ("UPDATE entries SET notes = '{'", "a row is not as a sweep writes it"),
         (None, "file is not a database"),

@@ -1,6 +1,6 @@
 -- What each plan asked for when it last ran: a row for each model, env and set of options.
 CREATE TABLE entries (
-    plan        TEXT NOT NULL,      -- the plan's path from the database
+    plan        TEXT NOT NULL,      -- the plan's path from the database, or the name of another study
     model       TEXT NOT NULL,
     env         TEXT NOT NULL,
     options     TEXT NOT NULL,      -- those that differ from the defaults
@@ -15,6 +15,7 @@ CREATE TABLE entries (
     score_range TEXT NOT NULL,      -- JSON, as are the rest
     notes       TEXT NOT NULL,
     provenance  TEXT NOT NULL,
+    role        TEXT NOT NULL DEFAULT 'null',   -- in a race, a comparison, a test of robustness or a tournament
     PRIMARY KEY (plan, model, env, options)
 );
 

@@ -1,4 +1,4 @@
-"""The geometry of the report's plots: numbers in, coordinates out. The templates hold all markup."""
+"""The geometry of plots: numbers in, coordinates out. The templates hold all markup."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -63,6 +63,7 @@ class Series:
     bounds: Floats | None = None
     faint: Sequence[tuple[Floats, Floats]] = ()
     note: str = ""  # follows the name in the legend
+    dotted: bool = False  # whether each point is marked
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,12 @@ class Chart:
         points = [f"{a:g},{b:g}" for a, b in zip(self.x.at(x), self.y.at(y), strict=True)]
         return "M" + " ".join([points[0], *points])
 
+    def dots(self, series: Series) -> str:
+        """An SVG path that only touches each point."""
+        return "".join(
+            f"M{a:g},{b:g}h0" for a, b in zip(self.x.at(series.x), self.y.at(series.y), strict=True)
+        )
+
     def band(self, series: Series) -> str:
         """The outline of a series' band."""
         assert series.bounds is not None
@@ -102,6 +109,11 @@ def bounds_of(intervals: Sequence[Interval | None]) -> Floats | None:
 def strip(parts: Iterable[ArrayLike]) -> Scale:
     """The scale that the plots in one column of a table share."""
     return Scale.spanning(parts, 4, STRIP_WIDTH - 4)
+
+
+def around_zero(contrasts: Sequence[Any]) -> Scale:
+    """The scale of a column of paired differences, each with its `difference` and its `interval`."""
+    return strip([0, *(each.interval or each.difference for each in contrasts)])
 
 
 def histogram(returns: Floats, axis: Scale) -> str:

@@ -1,4 +1,4 @@
-"""The SQLite database of a sweep.
+"""The SQLite database of a sweep, or of any other study.
 
 An episode's key is its seed and a fingerprint of all else that decides it. So it is stored once, whoever
 plays it how often, and nothing that has changed can be taken for done. Names are only labels on top.
@@ -22,16 +22,20 @@ from policyrunner.envs.episodes import Ending, Episode, plain
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.result_files import Return
 from policyrunner.evaluation.statistics.intervals import Floats
-from policyrunner.evaluation.sweeps.plan import Count, CountOrZero, Seed
+from policyrunner.evaluation.studies.roles import Role
 from policyrunner.policies import compat
 from policyrunner.policies.support.files import check_version
 from policyrunner.tensors.errors import FileError
 
-VERSION = 1
+VERSION = 2
 APPLICATION_ID = int.from_bytes(b"PRsw", "big")
 PATIENCE = 60.0  # seconds to wait for another writer
 
-_JSON_COLUMNS = ("score_range", "notes", "provenance")
+Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
+CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
+
+_JSON_COLUMNS = ("score_range", "notes", "provenance", "role")
+_TO_VERSION_2 = "ALTER TABLE entries ADD COLUMN role TEXT NOT NULL DEFAULT 'null'"
 _IN_RANGE = "FROM episodes WHERE fingerprint = ? AND seed >= ? AND seed < ?"
 _BRIEF_COLUMNS = "seed, return, length, ending, success"
 _REMEDIES = {
@@ -54,7 +58,7 @@ class Entry(msgspec.Struct, kw_only=True):
     method: str
     run: str | None = None
     step: int | None = None
-    seed: Seed
+    seed: Annotated[int, msgspec.Meta(ge=0)]
     episodes: Count
     rescore: CountOrZero = 0
     fingerprint: str | None = None
@@ -62,6 +66,7 @@ class Entry(msgspec.Struct, kw_only=True):
     score_range: tuple[float, float] | None = None
     notes: list[str] = []
     provenance: dict[str, Any] = {}
+    role: Role | None = None
 
     def __repr__(self) -> str:
         return f"<Entry {self.label} in {self.env}{', failed' if self.failure else ''}>"
@@ -105,20 +110,26 @@ def is_database(path: Path) -> bool:
 
 
 class Store:
-    """An open database, for a `with` block. Only with `create` is it made, or prepared for writing."""
+    """An open database, for a `with` block. Only with `create` is it made, or prepared for writing.
 
-    def __init__(self, path: Path, *, create: bool = False) -> None:
+    Without a path it lies in memory. One of an earlier version is upgraded only for writing.
+    """
+
+    def __init__(self, path: Path | None, *, create: bool = False) -> None:
         self.path = path
         with self._explained(), contextlib.ExitStack() as on_failure:
-            address = _address(path.absolute(), "mode=rwc" if create else _read_mode(path))
+            address = (
+                _address(path.absolute(), "mode=rwc" if create else _read_mode(path)) if path else ":memory:"
+            )
             self._db = sqlite3.connect(address, timeout=PATIENCE, isolation_level=None, uri=True)
             on_failure.callback(self._db.close)
             self._db.execute("PRAGMA trusted_schema = OFF")
             if create and self._is_blank():
                 self._create()
             self._check_format()
-            if create:
-                self._choose_journal()
+            if create and path:
+                self._choose_journal(path)
+                self._upgrade()
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -135,11 +146,12 @@ class Store:
                 self._db.execute(f"INSERT INTO {_ENTRY_ROW}", _cells(entry))
 
     def update(self, entry: Entry) -> None:
-        """Record an entry's failure and notes."""
+        """Record what playing has changed of an entry."""
         with self._explained():
             self._db.execute(
-                "UPDATE entries SET failure = :failure, notes = :notes WHERE "
-                "(plan, model, env, options, fingerprint) = (:plan, :model, :env, :options, :fingerprint)",
+                "UPDATE entries SET failure = :failure, notes = :notes, episodes = :episodes, role = :role "
+                "WHERE (plan, model, env, options, fingerprint) "
+                "= (:plan, :model, :env, :options, :fingerprint)",
                 _cells(entry),
             )
 
@@ -155,7 +167,8 @@ class Store:
         """The entries of every plan, in the plans' own order."""
         names = Entry.__struct_fields__
         with self._explained():
-            rows = self._db.execute(f"SELECT {', '.join(names)} FROM entries ORDER BY plan, rowid")
+            columns = ["'null'" if name == "role" and self._version() < 2 else name for name in names]
+            rows = self._db.execute(f"SELECT {', '.join(columns)} FROM entries ORDER BY plan, rowid")
             cells = [dict(zip(names, row, strict=True)) for row in rows]
             parsed = [row | {name: _parsed(row[name]) for name in _JSON_COLUMNS} for row in cells]
             return msgspec.convert(parsed, list[Entry])
@@ -221,14 +234,24 @@ class Store:
     def _check_format(self) -> None:
         if self._value("PRAGMA application_id") != APPLICATION_ID:
             raise FileError(f"{self.path}: this is no sweep database; {_REMEDIES[compat.SQLITE_NOTADB]}")
-        check_version(str(self.path), "sweep database", self._value("PRAGMA user_version"), VERSION)
+        check_version(str(self.path), "sweep database", self._version(), VERSION)
 
-    def _choose_journal(self) -> None:
+    def _version(self) -> int:
+        return int(self._value("PRAGMA user_version"))
+
+    def _upgrade(self) -> None:
+        if self._version() < VERSION:
+            with self._transaction():
+                if self._version() < VERSION:  # still, now that no other sweep can be upgrading it
+                    self._db.execute(_TO_VERSION_2)
+                    self._db.execute(f"PRAGMA user_version = {VERSION}")
+
+    def _choose_journal(self, path: Path) -> None:
         """With a write-ahead log, a commit for each episode is cheap and readers never hold up a writer.
 
         Its index is shared memory, which two machines cannot share, so a network path gets a plain journal.
         """
-        journal, flushing = ("DELETE", "FULL") if _is_shared(self.path.resolve()) else ("WAL", "NORMAL")
+        journal, flushing = ("DELETE", "FULL") if _is_shared(path.resolve()) else ("WAL", "NORMAL")
         deadline = time.monotonic() + PATIENCE
         while True:
             try:
@@ -289,9 +312,10 @@ def _json(value: object) -> str:
 
 
 def _cells(entry: Entry) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(entry) | {"role": msgspec.to_builtins(entry.role)}
     return {
         name: _json(value) if name in _JSON_COLUMNS else _text(value) if isinstance(value, str) else value
-        for name, value in msgspec.structs.asdict(entry).items()
+        for name, value in fields.items()
     }
 
 
