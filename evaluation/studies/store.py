@@ -58,7 +58,7 @@ class Entry(msgspec.Struct, kw_only=True):
     method: str
     run: str | None = None
     step: int | None = None
-    seed: Annotated[int, msgspec.Meta(ge=0)]
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 2**31)]  # room for the episodes, and a winner's
     episodes: Count
     rescore: CountOrZero = 0
     fingerprint: str | None = None
@@ -112,7 +112,7 @@ def is_database(path: Path) -> bool:
 class Store:
     """An open database, for a `with` block. Only with `create` is it made, or prepared for writing.
 
-    Without a path it lies in memory. One of an earlier version is upgraded only for writing.
+    Without a path it lies in memory. One of an earlier version is upgraded when entries are written.
     """
 
     def __init__(self, path: Path | None, *, create: bool = False) -> None:
@@ -129,7 +129,6 @@ class Store:
             self._check_format()
             if create and path:
                 self._choose_journal(path)
-                self._upgrade()
             on_failure.pop_all()
 
     def __enter__(self) -> Self:
@@ -141,6 +140,9 @@ class Store:
     def replace_entries(self, plans: Iterable[str], entries: Iterable[Entry]) -> None:
         """Record what a plan now asks for, in place of what it asked for before, under any of its names."""
         with self._explained(), self._transaction():
+            if self._version() < VERSION:
+                self._db.execute(_TO_VERSION_2)
+                self._db.execute(f"PRAGMA user_version = {VERSION}")
             self._db.executemany("DELETE FROM entries WHERE plan = ?", [(_text(plan),) for plan in plans])
             for entry in entries:
                 self._db.execute(f"INSERT INTO {_ENTRY_ROW}", _cells(entry))
@@ -238,13 +240,6 @@ class Store:
 
     def _version(self) -> int:
         return int(self._value("PRAGMA user_version"))
-
-    def _upgrade(self) -> None:
-        if self._version() < VERSION:
-            with self._transaction():
-                if self._version() < VERSION:  # still, now that no other sweep can be upgrading it
-                    self._db.execute(_TO_VERSION_2)
-                    self._db.execute(f"PRAGMA user_version = {VERSION}")
 
     def _choose_journal(self, path: Path) -> None:
         """With a write-ahead log, a commit for each episode is cheap and readers never hold up a writer.
