@@ -61,7 +61,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether two batches, or two members of a space, are equal in every value."""
     if isinstance(a, Mapping):
         return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
-    if isinstance(a, tuple) or (isinstance(a, np.ndarray) and a.dtype == object):
+    if isinstance(a, tuple | list) or (isinstance(a, np.ndarray) and a.dtype == object):
         return len(a) == len(b) and all(map(same, a, b))
     return np.array_equal(a, b, equal_nan=np.asarray(a).dtype.kind == "f")
 

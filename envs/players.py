@@ -1,4 +1,4 @@
-"""From what the user gives as a policy to what plays: an agent, or a team of them."""
+"""From what the user gives as a policy to what plays: an agent, a baseline, or a team of them."""
 
 import copy
 import fnmatch
@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,6 +18,9 @@ from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.errors import DecisionError, MismatchError
 from policyrunner.agents.normalization.files import statistics_for
 from policyrunner.agents.spaces import Space, leaves
+from policyrunner.envs.baselines import Baseline, as_baseline
+from policyrunner.envs.baselines.base import BaselinePlayer
+from policyrunner.envs.baselines.function import FunctionPlayer
 from policyrunner.envs.batches import Batch, take
 from policyrunner.envs.options import AGENT_OPTIONS
 from policyrunner.envs.source import EnvSource
@@ -27,8 +30,13 @@ from policyrunner.tensors.errors import UsageError, did_you_mean
 
 Spaces: TypeAlias = tuple[Space, Space]
 
+Member: TypeAlias = Agent | BaselinePlayer  # what plays for one name
+
+# Text may also be "random" or `module:function`.
+PolicyLike: TypeAlias = ModelLike | Agent | Baseline | Callable[..., Any]
+
 # For a PettingZoo env, a map gives the policy of each agent, by its name or a pattern such as "red_*".
-Policies: TypeAlias = ModelLike | Agent | Mapping[Any, ModelLike | Agent]
+Policies: TypeAlias = PolicyLike | Mapping[Any, PolicyLike]
 
 
 class Team:
@@ -39,7 +47,7 @@ class Team:
 
     clipped = None
 
-    def __init__(self, agents: Mapping[Any, Agent]) -> None:
+    def __init__(self, agents: Mapping[Any, Member]) -> None:
         self.agents = dict(agents)  # by name; names that share an agent are batched together
         self._seeds: dict[Hashable, int] = {}
         self._present: dict[Hashable, set[Any]] = {}
@@ -95,13 +103,15 @@ class Team:
             self.agents[name].reset([(env, name)], [seed])
 
 
-Player: TypeAlias = Agent | Team
+Player: TypeAlias = Member | Team
 
 
 def follows_masks(player: Player) -> bool:
     """Whether an env's action masks go to it. A policy that was trained without them plays without them."""
     if isinstance(player, Team):
         return True
+    if isinstance(player, BaselinePlayer):
+        return player.takes_mask
     facts = player.policy.facts
     return player.takes_mask and bool(player.contract.mask.use or not (facts and facts.unmasked))
 
@@ -150,23 +160,27 @@ def player_for(policy: Policies, source: EnvSource, **options: Any) -> Player:
         return team_for(policy, source.agent_spaces, **options)
     if isinstance(policy, Mapping):
         raise UsageError(f"{source.name} has one agent; give one policy, not a map from agents to policies")
-    return agent_for(policy, (source.observation_space, source.action_space), source, **options)
+    player = agent_for(policy, (source.observation_space, source.action_space), source, **options)
+    if isinstance(player, FunctionPlayer):
+        player.counts_clips = True
+    return player
 
 
 def describe(player: Player) -> dict[str, Any]:
     """All about a player that decides its actions, as plain data. A team's has an entry for each agent."""
     if isinstance(player, Team):
         agents = {str(name): describe(agent) for name, agent in player.agents.items()}
-        together = {
-            key: list(dict.fromkeys(each[key] for each in agents.values())) for key in ("model", "backend")
-        }
-        prints = json.dumps({name: each["fingerprint"] for name, each in agents.items()}, sort_keys=True)
+        together = {key: dict.fromkeys(each[key] for each in agents.values()) for key in ("model", "backend")}
+        prints = {name: each["fingerprint"] for name, each in agents.items()}
+        fingerprint = hashlib.sha256(json.dumps(prints, sort_keys=True).encode()).hexdigest()
         return {
-            **{key: ", ".join(values) for key, values in together.items()},
-            "fingerprint": hashlib.sha256(prints.encode()).hexdigest(),
+            **{key: ", ".join(filter(None, values)) or None for key, values in together.items()},
+            "fingerprint": fingerprint if all(prints.values()) else None,
             "deterministic": all(each["deterministic"] for each in agents.values()),
             "agents": agents,
         }
+    if isinstance(player, BaselinePlayer):
+        return player.describe()
     statistics, facts = player.normalization.path if player.normalization else None, player.policy.facts
     declared = player.normalization and facts and statistics_for(player.policy, None)
     is_own = declared and player.normalization and declared.sha256 == player.normalization.sha256
@@ -186,9 +200,14 @@ def describe(player: Player) -> dict[str, Any]:
     }
 
 
+def members_of(player: Player) -> list[Member]:
+    """The members of a team, each once, or the one that plays alone."""
+    return list(dict.fromkeys(player.agents.values())) if isinstance(player, Team) else [player]
+
+
 def agents_of(player: Player) -> list[Agent]:
-    """The agents of a team, or the one that plays alone."""
-    return list(player.agents.values()) if isinstance(player, Team) else [player]
+    """Those members that drive a model."""
+    return [member for member in members_of(player) if isinstance(member, Agent)]
 
 
 def files_of(player: Player) -> list[Path]:
@@ -199,17 +218,17 @@ def files_of(player: Player) -> list[Path]:
 def load_each(
     policies: Sequence[Any], backend: BackendLike | None, contract: ContractLike
 ) -> list[tuple[Any, ContractLike]]:
-    """Each model as a `Policy`, with its share of the contract. A model that recurs is read once."""
+    """Each model as a `Policy` or `Baseline`, with its share of the contract. None is read twice."""
     keys = [os.fspath(each) if isinstance(each, str | os.PathLike) else id(each) for each in policies]
-    given = dict(zip(keys, policies, strict=True))
-    models = {key: each for key, each in given.items() if not isinstance(each, Agent | Mapping)}
+    given = {key: as_baseline(each) or each for key, each in zip(keys, policies, strict=True)}
+    models = {key: each for key, each in given.items() if not isinstance(each, Agent | Baseline | Mapping)}
     found = dict(zip(models, policies_for(models.values(), backend, contract), strict=True))
     return [found.get(key, (given[key], contract)) for key in keys]
 
 
 def team_for(policies: Policies, spaces: Mapping[Any, Spaces], **options: Any) -> Team:
     """A team for agents with these spaces, from one policy or a map from names or patterns to policies."""
-    made: list[tuple[Any, Spaces, Agent]] = []
+    made: list[tuple[Any, Spaces, Member]] = []
     agents, assigned = {}, _assign(policies, list(spaces))
     read = load_each(list(assigned.values()), options.get("backend"), options.get("contract"))
     for name, (policy, contract) in zip(assigned, read, strict=True):
@@ -221,11 +240,13 @@ def team_for(policies: Policies, spaces: Mapping[Any, Spaces], **options: Any) -
     return Team(agents)
 
 
-def agent_for(policy: Any, spaces: Spaces, source: EnvSource | None = None, /, **options: Any) -> Agent:
-    """A model fitted to two spaces, and to the joints that a source names; or a ready agent as it is."""
+def agent_for(policy: Any, spaces: Spaces, source: EnvSource | None = None, /, **options: Any) -> Member:
+    """A policy fitted to two spaces, and to the joints that a source names; or a ready agent as it is."""
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() - AGENT_OPTIONS:
         raise UsageError(f"there is no option {name!r}; {did_you_mean(name, AGENT_OPTIONS)}")
+    if baseline := as_baseline(policy):
+        return baseline.player(*spaces, given.get("contract"))
     if not isinstance(policy, Agent):
         return Agent(policy, source, observation_space=spaces[0], action_space=spaces[1], **given)
     if given.get("deterministic") == policy.deterministic:

@@ -14,12 +14,13 @@ from typing_extensions import Self
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.errors import DecisionError
+from policyrunner.envs.baselines.function import FunctionPlayer
 from policyrunner.envs.batches import Batch, Flags, snapshot, take
 from policyrunner.envs.episodes import Ending, Episode, Step, plain
 from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.options import RunOptions, Wrapper
-from policyrunner.envs.players import Player, Policies, follows_masks, player_for
+from policyrunner.envs.players import Player, Policies, follows_masks, members_of, player_for
 from policyrunner.envs.seed_check import SeedCheck
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import loaded, source_for
@@ -91,6 +92,10 @@ class RolloutLoop:
         self._cap = options.max_steps or source.step_limit or DEFAULT_MAX_STEPS
         self._info_keys = options.info_keys
         source.check_seeds(seeds)
+        functions = [each for each in members_of(self._agent) if isinstance(each, FunctionPlayer)]
+        if functions and not options.lanes:  # they gain nothing by batches, and may keep state
+            options = dataclasses.replace(options, lanes=1)
+        self._repeat_checks = [each.watched() for each in functions if source.render_mode is None]
         self.lanes = source.open(max(len(seeds), 1), options, masked=follows_masks(agent))
         self._due = list(range(self.lanes.width))  # each lane's next episode, as a place in the schedule
         self._waiting = self._due[: len(seeds)]  # the vacant lanes that have an episode to come
@@ -235,10 +240,17 @@ class RolloutLoop:
         self._waiting += [lane for lane in over if self._due[lane] < len(self._schedule)]
         if seed_check := self._seed_check:
             seed_check.watching &= seed_check.lane not in over
-            if not self._waiting and not len(self.lanes.active):
-                episodes[-1] = dataclasses.replace(episodes[-1], note=seed_check.verdict(alone=not steps))
-                self.lanes.stop(self.lanes.active.tolist())
+        if not self._waiting and not len(self.lanes.active):
+            episodes[-1] = dataclasses.replace(episodes[-1], note=self._verdict(alone=not steps))
         return episodes
+
+    def _verdict(self, *, alone: bool) -> str | None:
+        """Why the episodes may not repeat. A function is asked first, or the env would get its blame."""
+        note = next(filter(None, (check.verdict() for check in self._repeat_checks)), None)
+        if note is None and self._seed_check:
+            note = self._seed_check.verdict(alone=alone)
+            self.lanes.stop(self.lanes.active.tolist())
+        return note
 
     def _episode(self, lane: int, ending: Ending) -> Episode:
         if not math.isfinite(self._totals[lane]):

@@ -33,7 +33,7 @@ class SeedCheck:
         self._to_the_end = to_the_end  # false for the caller's env, which may be counting its episodes
         self._start = snapshot(lanes.obs, lane)
         self._steps: list[tuple[Batch, Any]] = []
-        self._globals: object = _global_generators()
+        self._globals: object = global_generators()
         self._looks, self._drew = 0, False
 
     @contextlib.contextmanager
@@ -42,7 +42,7 @@ class SeedCheck:
         self._look()
         yield
         if self._looks < _LOOKS:
-            self._globals = _global_generators()
+            self._globals = global_generators()
 
     def watch(self, action: Batch, reward: float, ended: bool) -> None:
         """Keep a step that was just taken; `action` is a batch of one."""
@@ -70,7 +70,7 @@ class SeedCheck:
     def _look(self) -> None:
         if self._looks < _LOOKS:
             self._looks += 1
-            self._drew |= self._globals != _global_generators()
+            self._drew |= self._globals != global_generators()
 
     def _repeats(self) -> bool:
         lanes = self._lanes
@@ -84,6 +84,7 @@ class SeedCheck:
         return True
 
 
-def _global_generators() -> tuple[Any, ...]:
+def global_generators() -> tuple[Any, ...]:
+    """The states of `np.random` and `random`, to be compared."""
     legacy: Any = np.random.get_state(legacy=False)  # noqa: NPY002
     return pickle.dumps(legacy), random.getstate()

@@ -49,8 +49,9 @@ def evaluate(
     >>> result.mean, result.interval()  # doctest: +SKIP
 
     Args:
-        policy: Whatever `load` takes, such as an ONNX file, a checkpoint or a run folder; or a ready
-            `Agent`, which is left as it was.
+        policy: Whatever `load` takes, such as an ONNX file, a checkpoint or a run folder; a ready
+            `Agent`, which is left as it was; "random"; or a function from an observation to an action, which
+            may also declare `mask` and `rng`.
             For a PettingZoo env, also a map from agents' names, or patterns such as `red_*`, to those.
         env: An id, a factory, an env, a vector env, an EnvPool or a PettingZoo parallel env. By default
             it is the one that the policy declares, whose wrappers apply to a given env too.
@@ -60,7 +61,7 @@ def evaluate(
         wrappers: Callables from env to env, innermost first. One that changes rewards or episodes, or keeps
             learning, gets a warning and a note in the result.
         atari: Apply the standard Atari preprocessing, under the wrappers.
-        lanes: How many envs are stepped for each batched decision; by default up to 32.
+        lanes: How many envs are stepped for each batched decision; by default up to 32, or 1 for a function.
         max_steps: Cap on an episode; by default the env's own limit, else 108,000.
         reuse_envs: Keep each lane's env for its next episode. For envs that are costly to make.
         info_keys: Entries of the last step's `info` to keep for each episode.

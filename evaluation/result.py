@@ -88,7 +88,7 @@ class Result(Shown):
 
     @property
     def backend(self) -> str | None:
-        """Who ran the policy."""
+        """Who ran the policy; None for a baseline."""
         return self.provenance.get("backend")
 
     @property
@@ -193,7 +193,8 @@ class Result(Shown):
 
     def _summary(self) -> Iterable[tuple[str, str]]:
         if {"model", "env", "backend"} <= self.provenance.keys():
-            yield "policy", "{model} in {env}, on {backend}".format_map(self.provenance)
+            where = "{model} in {env}, on {backend}" if self.backend else "{model} in {env}"
+            yield "policy", where.format_map(self.provenance)
         if not len(self):
             yield "episodes", "none"
             return

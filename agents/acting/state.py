@@ -145,14 +145,15 @@ class NoiseStreams:
 
     def fill(self, ids: Sequence[Hashable], targets: Sequence[tuple[NoiseKind, Array]]) -> None:
         """Draw a row of each target for each agent."""
-        streams = [self._stream_of(agent) for agent in ids] if self.own else []
+        streams = [self.stream_of(agent) for agent in ids] if self.own else []
         for kind, target in targets:
             if not streams:
                 target[...] = draw(kind, self.shared, target.shape, target.dtype)
             for row, stream in enumerate(streams):
                 target[row] = draw(kind, stream, target.shape[1:], target.dtype)
 
-    def _stream_of(self, agent: Hashable) -> np.random.Generator:
+    def stream_of(self, agent: Hashable) -> np.random.Generator:
+        """An agent's own generator, or else the shared one."""
         stream = self.own.get(agent, self.shared)
         if isinstance(stream, int):
             stream = self.own[agent] = _generator(stream, _OWN)

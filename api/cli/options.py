@@ -22,12 +22,14 @@ Shared: TypeAlias = dict[str, Any]  # keyword arguments of `evaluate` and its ki
 # A model is text, since a Path would make hf:/OWNER of hf://OWNER.
 MODELS = "an ONNX file, a trainer's checkpoint, an RL Zoo run folder, or hf://OWNER/REPO"
 Model = Annotated[str, Argument(metavar="MODEL", help=f"The policy: {MODELS}.", show_default=False)]
+PLAYERS = f"random, a function as module:name, {MODELS}"
+Player = Annotated[str, Argument(metavar="MODEL", help=f"The policy: {PLAYERS}.", show_default=False)]
 Env = Annotated[
     str | None,
     Option(
         "--env",
         metavar="ID",
-        help="A gymnasium id, module:ID, envpool:ID, or a robot's MJCF file.",
+        help="A gymnasium id, module:ID, envpool:ID, pettingzoo:ID, or a robot's MJCF file.",
         show_default="the one that a checkpoint declares",
     ),
 ]

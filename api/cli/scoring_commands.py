@@ -15,7 +15,7 @@ from policyrunner.cli.output import Answers, note
 @options.command("seed", *options.AGENT, *options.ENV, "agents", *options.PLAYING)
 def eval_command(
     *,
-    model: options.Model,
+    model: options.Player,
     env: options.Env = None,
     episodes: options.Episodes = 100,
     shared: options.Shared,

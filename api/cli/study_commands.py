@@ -81,7 +81,7 @@ def _write(answer: "Page", html: Path | None) -> None:
 @options.command("seed", *options.AGENT, *options.ENV, *options.PLAYING)
 def compare_command(
     *,
-    baseline: Annotated[str, Argument(metavar="BASELINE", help=f"The policy to beat: {options.MODELS}.")],
+    baseline: Annotated[str, Argument(metavar="BASELINE", help=f"The policy to beat: {options.PLAYERS}.")],
     candidates: Annotated[list[str], Argument(metavar="CANDIDATES", help="One or more others.")],
     env: options.Env = None,
     episodes: options.Episodes = 100,
@@ -135,7 +135,7 @@ def compare_command(
 @options.command("seed", *options.AGENT, *options.ENV, *options.PLAYING)
 def robustness_command(
     *,
-    models: Annotated[list[str], Argument(metavar="MODELS", help=f"One policy or more: {options.MODELS}.")],
+    models: Annotated[list[str], Argument(metavar="MODELS", help=f"One policy or more: {options.PLAYERS}.")],
     env: options.Env = None,
     episodes: options.Episodes = 20,
     noise: Annotated[

@@ -10,6 +10,7 @@ import gymnasium as gym
 from policyrunner.agents.acting.config import policy_for
 from policyrunner.agents.agent import Agent
 from policyrunner.envs import calls
+from policyrunner.envs.baselines import Baseline, as_baseline
 from policyrunner.envs.errors import EnvError
 from policyrunner.envs.options import RunOptions
 from policyrunner.envs.source import EnvLike, EnvSource, Training
@@ -36,9 +37,13 @@ _GIVE_ENV = "give one with --env ID (env= in Python)"
 
 
 def loaded(policy: Any, options: RunOptions) -> Any:
-    """A model as a `Policy`, so that it is read once. A ready agent, or a map of policies, stays as it is."""
+    """A `Policy` or a `Baseline`, so that it is read once. A ready agent, or a map, stays as it is."""
     if isinstance(policy, Agent | Mapping):
         return policy
+    if baseline := as_baseline(policy):
+        if baseline.function is not None and options.normalize is not None:
+            warn(f"{baseline.name}: statistics apply only to models; a function sees raw observations")
+        return baseline
     return policy_for(policy, options.backend, options.contract)
 
 
@@ -56,6 +61,23 @@ def source_for(policy: Any, env: EnvLike, options: RunOptions) -> EnvSource:
         raise EnvError(f"{_name(policy)}: {error}") from error.__cause__
 
 
+def source_beside(baseline: Baseline, model: Any, env: EnvLike, options: RunOptions) -> EnvSource | None:
+    """Where a baseline plays if it takes its env from a `loaded` model; None if it does not.
+
+    A robot has its gains from the model. Where no env is given, random play gets a checkpoint's task.
+    """
+    if is_robot(env):
+        return robot_source(model, env, options)
+    if env is not None or baseline.function is not None or (declared := declared_by(model)) is None:
+        return None
+    source, steps = source_for(model, None, options), map(known, declared.env.wrappers)
+    if options.wrappers or options.atari or any(step is None or step.changes_play for step in steps):
+        return source
+    return EnvSource(
+        source.name, replace(options, env_kwargs=source.env_kwargs)
+    )  # a command can name this one
+
+
 def source_if_any(
     policy: Policy, env: EnvLike, options: RunOptions, tell: Callable[[str], object] = warn
 ) -> EnvSource | None:
@@ -71,12 +93,17 @@ def source_if_any(
 
 def sources_for(policies: Sequence[Any], env: EnvLike, options: RunOptions) -> list[EnvSource]:
     """One env for several `loaded` policies, inside the wrappers that each declares."""
+    env = read_once(env)
+    models = {i: each for i, each in enumerate(policies) if not isinstance(each, Baseline)}
+    hosts = {i: each for i, each in models.items() if is_robot(env) or declared_by(each)}
+    own = {i: source_for(each, env, options) for i, each in hosts.items()}
+    made = {i: (source.name, source.env_kwargs) for i, source in own.items()}
+    for i in sorted({*range(len(policies))} - {*models}) if hosts else ():
+        if beside := source_beside(policies[i], hosts[min(hosts)], env, options):
+            own[i] = beside
     if is_robot(env):
-        env = read_once(env)
-        return [robot_source(each, env, options) for each in policies]
-    own = {i: source_for(each, env, options) for i, each in enumerate(policies) if declared_by(each)}
+        return [own.get(i) or robot_source(each, env, options) for i, each in enumerate(policies)]
     if env is None:
-        made = {i: (source.name, source.env_kwargs) for i, source in own.items()}
         if not made:
             raise EnvError(f"none of the policies says which env it was trained in; {_GIVE_ENV}")
         first = min(made)
@@ -93,7 +120,7 @@ def sources_for(policies: Sequence[Any], env: EnvLike, options: RunOptions) -> l
 
 def _name(policy: Any) -> str:
     policy = policy.policy if isinstance(policy, Agent) else policy
-    return policy.name if isinstance(policy, Policy) else "a map of policies"
+    return policy.name if isinstance(policy, Policy | Baseline) else "a map of policies"
 
 
 class _Maker:

@@ -21,6 +21,7 @@ from policyrunner.agents.robots.sensing import extra_sensors
 from policyrunner.agents.robots.settling import rest_by_default, settle_servos, with_settings
 from policyrunner.agents.spaces import leaves
 from policyrunner.envs import calls
+from policyrunner.envs.baselines import Baseline
 from policyrunner.envs.errors import EnvError
 from policyrunner.envs.options import RunOptions
 from policyrunner.envs.robots import RobotEnv
@@ -71,6 +72,8 @@ def read_once(env: Any) -> Any:
 def robot_source(player: Any, env: PathLike | Mjcf, options: RunOptions) -> EnvSource:
     """Where a `loaded` policy plays. What it fails to declare is left for its agent to report."""
     factory = _factory(read_once(env), player, options.contract, options.env_kwargs)
+    if factory.problems and isinstance(player, Baseline):
+        raise MismatchError(f"{player.name} on {factory.env_name}", factory.problems)
     source, labels = EnvSource(factory, options), [calls.label(wrapper) for wrapper in options.wrappers]
     source.training = Training(
         id=source.name,

@@ -39,6 +39,7 @@ class Known(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
 
     name: ClassVar[str]
     takes_vector_envs: ClassVar[bool] = False
+    changes_play: ClassVar[bool] = False  # and not only the observations
 
     @property
     def reshapes(self) -> bool:
@@ -96,6 +97,7 @@ class Atari(Reshaping, frozen=True):
     """Stable-Baselines3's `AtariWrapper`. `clip_reward` only served learning."""
 
     name = "atari"
+    changes_play = True
     noop_max: Annotated[int, Meta(ge=0, le=10_000)] = 30
     frame_skip: Annotated[int, Meta(ge=0, le=1024)] = 4
     screen_size: Count = 84
@@ -244,6 +246,7 @@ class FrameSkip(Known, frozen=True):
     """The RL Zoo's `FrameSkip`."""
 
     name = "frame_skip"
+    changes_play = True
     skip: Count = 4
 
     def wrap(self, env: Any) -> Any:
@@ -254,6 +257,7 @@ class ActionRepeat(Known, frozen=True):
     """The same under another name."""
 
     name = "action_repeat"
+    changes_play = True
     amount: Count = 1
 
     def wrap(self, env: Any) -> Any:
@@ -279,6 +283,7 @@ class TimeLimit(Known, frozen=True):
     """gymnasium's `TimeLimit`."""
 
     name = "time_limit"
+    changes_play = True
     max_episode_steps: Annotated[int, Meta(ge=1, le=2**62)]
 
     def wrap(self, env: Any) -> Any:

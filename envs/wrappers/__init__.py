@@ -2,8 +2,8 @@
 
 Those of the first kind are in `vector` too, for vector envs.
 
-A wrapper's `policy` is a model or a ready `Agent`, and its `**options` are those of `Agent`: `backend`,
-`normalize`, `contract` and `deterministic`.
+A wrapper's `policy` is a model, a ready `Agent`, "random" or a function. Its `**options` are those of
+`Agent`: `backend`, `normalize`, `contract` and `deterministic`.
 """
 
 from policyrunner.envs.wrappers import vector

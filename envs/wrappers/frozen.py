@@ -9,8 +9,10 @@ from gymnasium import Space, spaces
 
 from policyrunner.agents.spaces import mask_size
 from policyrunner.envs import masks
+from policyrunner.envs.baselines.base import BaselinePlayer
 from policyrunner.envs.batches import Batch, Flags, Indices, allocate, put, take
 from policyrunner.envs.errors import check_count
+from policyrunner.envs.layers import layers
 from policyrunner.envs.players import agent_for, follows_masks
 from policyrunner.envs.wrappers.rule import Info, Rule, Seen
 from policyrunner.tensors.errors import UsageError, did_you_mean
@@ -50,6 +52,9 @@ class _Frozen(Rule):
             ):  # like an env's, the noise of later episodes follows from the last seed given
                 self._seed_streams[lane] = np.random.default_rng(seed)
             drawn.append(int(self._seed_streams[lane].integers(2**63)) if seed is None else seed)
+        if isinstance(self.agent, BaselinePlayer):  # or two random players of one episode would move as one
+            depth = sum(isinstance(layer.wrapper, _Frozen) for layer in layers(self))
+            drawn = [seed + (depth << 64) for seed in drawn]
         self.agent.reset(lanes.tolist(), drawn)
 
     def _decide(self, seen: Seen, *more: Batch) -> Batch:

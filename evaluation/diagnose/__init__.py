@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from gymnasium.spaces import Box
 
+from policyrunner.agents.acting.config import policy_for
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.draft import Offer
@@ -15,7 +16,7 @@ from policyrunner.agents.inference import UnsettledError, settle
 from policyrunner.agents.spaces import leaves, paths, shape_of
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.source import EnvLike, EnvSource
-from policyrunner.envs.training import loaded, source_for
+from policyrunner.envs.training import source_for
 from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
 from policyrunner.evaluation.diagnose.hypotheses import ROBOT_CAUSES, Cause, Hypothesis, hypotheses, offered
@@ -163,7 +164,7 @@ def diagnose(
     options = RunOptions.among(locals())
     if isinstance(policy, Agent):
         raise UsageError("diagnose builds its own agents; give it agent.policy and the agent's options")
-    policy = loaded(policy, options)
+    policy = policy if isinstance(policy, Mapping) else policy_for(policy, backend, contract)
     source = source_for(policy, env := read_once(env), options)
     if source.agent_spaces is not None:
         raise UsageError(f"{source.name} has several agents; wrap it to show one, and diagnose that")

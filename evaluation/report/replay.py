@@ -15,6 +15,7 @@ from policyrunner.policies.backends.registry import GENERAL
 from policyrunner.tensors.errors import PolicyRunnerError
 
 _ONLY_IN_PYTHON = re.compile(r"__main__|<lambda>|<locals>|<[\w.]+ object")
+_OF_MASKS = re.compile(r"mask\.(use|key)=")  # the only settings that apply to a baseline
 
 
 class _PlayedBy(msgspec.Struct):
@@ -27,6 +28,11 @@ class _PlayedBy(msgspec.Struct):
     backend: str
     normalize_path: str | None = None
     normalize_declared: bool = False
+
+
+class _Baseline(msgspec.Struct):
+    model_path: str
+    settings: dict[str, bool | str]
 
 
 class _PlayedIn(msgspec.Struct):
@@ -48,7 +54,7 @@ class _NoCommand(Exception):
 def replay_command(provenance: Mapping[str, Any]) -> str | None:
     """An `eval` command for a POSIX shell, lacking only `--episodes` and `--seed`.
 
-    There is none if the model, its statistics or the env existed only in some program's memory.
+    There is none if a model, a function, statistics or the env existed only in some program's memory.
     """
     try:
         env = list(_env_arguments(provenance))
@@ -59,12 +65,33 @@ def replay_command(provenance: Mapping[str, Any]) -> str | None:
 
 
 def _player_arguments(provenance: Mapping[str, Any]) -> list[str]:
-    team = msgspec.convert(provenance.get("agents") or {"": provenance}, dict[str, _PlayedBy])
-    (model, *options), *others = arguments = [list(_agent_arguments(agent)) for agent in team.values()]
-    if any(theirs[1:] != options for theirs in others):
+    team = msgspec.convert(provenance.get("agents") or {"": provenance}, dict[str, dict[str, Any]])
+    arguments = {name: list(_member_arguments(member)) for name, member in team.items()}
+    driven = [arguments[name] for name, member in team.items() if "baseline" not in member]
+    (_, *options), *others = driven or arguments.values()
+    masking = {tuple(sorted(filter(_OF_MASKS.match, own[1:]))) for own in arguments.values()}
+    if any(theirs[1:] != options for theirs in others) or len(masking) > 1:
         raise _NoCommand("a command gives all agents the same options")
-    named = [f"--agent={name}={own[0]}" for name, own in zip(team, arguments, strict=True) if own[0] != model]
+    if not driven and provenance.get("env_declared"):
+        raise _NoCommand("the env came from a model that does not play")
+    model = next(iter(arguments.values()))[0]
+    named = [f"--agent={name}={own[0]}" for name, own in arguments.items() if own[0] != model]
     return [model, *named, *options]
+
+
+def _member_arguments(member: Mapping[str, Any]) -> Iterator[str]:
+    if "baseline" not in member:
+        yield from _agent_arguments(msgspec.convert(member, _PlayedBy))
+        return
+    baseline = msgspec.convert(member, _Baseline)
+    yield _path(baseline.model_path)
+    for key, value in baseline.settings.items():
+        yield from _setting(key, value)
+
+
+def _setting(key: str, value: Any) -> tuple[str, str]:
+    bare = isinstance(value, str) and value.isidentifier() and value.lower() != "null"
+    return "--set", f"{key}={value if bare else json.dumps(value, ensure_ascii=False)}"
 
 
 def _agent_arguments(agent: _PlayedBy) -> Iterator[str]:
@@ -76,8 +103,7 @@ def _agent_arguments(agent: _PlayedBy) -> Iterator[str]:
     if by_user := {key for key, why in reasons.items() if why.text == BY_USER}:
         for key, value in read_overrides(agent.contract).settings().items():
             if key in by_user:
-                bare = isinstance(value, str) and value.isidentifier() and value.lower() != "null"
-                yield from ("--set", f"{key}={value if bare else json.dumps(value, ensure_ascii=False)}")
+                yield from _setting(key, value)
     if not agent.deterministic:
         yield "--stochastic"
     # Of several backends, the one that takes what it can; the general ones follow by themselves.

@@ -80,15 +80,16 @@ class KnownEnv:
 
 def job_digest(job: Job, env: KnownEnv) -> str:
     """Of a job that a program has made, whose env, arguments, wrappers and players may be any objects."""
-    return digest(_player_digest(job.agent), job.side, env.digest, _object_digest(job.source.recipe))
+    return digest(player_digest(job.agent), job.side, env.digest, _object_digest(job.source.recipe))
 
 
-def _player_digest(player: Player) -> object:
+def player_digest(player: Player) -> object:
+    """All about a player that decides its actions in a given env."""
     if isinstance(player, Team):
-        return {name: _player_digest(member) for name, member in player.agents.items()}
+        return {name: player_digest(member) for name, member in player.agents.items()}
     if isinstance(player, Agent):
         return player.fingerprint, player.deterministic, player.backend
-    return _object_digest(player)
+    return _object_digest((type(player).__name__, *player.recipe))
 
 
 def _object_digest(value: object) -> str:

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from policyrunner.agents.contract.settings import read_overrides
 from policyrunner.agents.normalization.files import read_normalization
+from policyrunner.envs.baselines import Baseline
 from policyrunner.envs.training.declared import Declared, declared_by
 from policyrunner.envs.training.robots import is_robot
 from policyrunner.evaluation.studies.store import Entry
@@ -24,6 +25,8 @@ from policyrunner.policies.limits import Limits
 from policyrunner.policies.readers.facts import Step
 from policyrunner.policies.readers.source import read_source
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError, did_you_mean, diverting_warnings, warn
+
+_UNKNOWN = "an unknown env"
 
 
 def cross(plan: Plan, file: Path, name: str) -> list[PlannedEntry]:
@@ -40,6 +43,7 @@ def cross(plan: Plan, file: Path, name: str) -> list[PlannedEntry]:
     found = [
         each for i, models in enumerate(plan.models) for each in crossing.entries(models, f"models[{i}]")
     ]
+    found += crossing.baseline_entries(found)
     planned = list({_identity(each): each for each in found}.values())  # patterns may overlap
     crossing.tell_apart([each.entry for each in planned])
     if crossing.problems:
@@ -60,6 +64,7 @@ class _Crossing:
         self.envs: dict[str, EnvVariants] = {}
         self.unmade: dict[str, str] = {}  # by label, the problem of each env that cannot be made as it is
         self.own_envs: dict[str, EnvVariants] = {}  # those that checkpoints declare, where a plan names none
+        self.baselines: list[tuple[Models, Match, str]] = []  # they wait for the models, with their places
         self.problems: list[str] = []
 
     @contextlib.contextmanager
@@ -89,6 +94,9 @@ class _Crossing:
         self._check_settings(models, place)
         if len(self.problems) > before:
             return
+        if matches[0].is_baseline:
+            self.baselines.append((models, matches[0], place))
+            return
         pairs = (self._named_envs if models.envs or self.plan.envs else self._own_envs)(
             models, matches, place
         )
@@ -96,6 +104,27 @@ class _Crossing:
         backends, modes = dict.fromkeys(options.backend), dict.fromkeys(options.deterministic)
         for (match, env), backend, deterministic in itertools.product(pairs, backends, modes):
             yield self._entry(models, match, env, backend, deterministic)
+
+    def baseline_entries(self, others: list[PlannedEntry]) -> list[PlannedEntry]:
+        """An entry for each baseline in each env, whatever the options. `others` are those of the models."""
+        hosts = {each.env: each for each in reversed(others) if each.entry.env != _UNKNOWN}
+        found = []
+        for models, match, place in self.baselines:
+            with self.at(f"{place}.path"):
+                baseline = Baseline.named(match.name)
+                if models.envs or self.plan.envs:
+                    envs = [env for _, env in self._named_envs(models, [match], place)]
+                else:
+                    envs = [env for env in hosts if baseline.function is None or env.stated.id != DECLARED]
+                    if not envs and not self.problems:
+                        self.problems.append(_no_env(place, models, "a baseline declares none"))
+                for env in envs:
+                    planned = self._entry(structs.replace(models, normalize=None), match, env, "auto", True)
+                    is_open = env.stated.id == DECLARED or is_robot(env.stated.id)
+                    found.append(
+                        replace(planned, baseline=baseline, host=hosts.get(env) if is_open else None)
+                    )
+        return found
 
     def tell_apart(self, entries: list[Entry]) -> None:
         """Refuse entries that no report could tell apart. A file in several methods takes their names."""
@@ -182,14 +211,10 @@ class _Crossing:
         found = [self._declared(models, match) for match in matches]
         if None in found or not any(isinstance(each, Declared) for each in found):
             why = f"{matches[found.index(None)].name} declares none" if None in found else found[0]
-            self.problems.append(
-                f"{place}: {models.path!r} has no env to play ({why}); give it one, such as "
-                "envs = 'CartPole-v1', or give `envs` for all models at the top of the file"
-            )
+            self.problems.append(_no_env(place, models, why))
             return []
         labels = [  # the entry of a broken checkpoint will say what is wrong with it
-            str(Step(each.env.id, each.kwargs)) if isinstance(each, Declared) else "an unknown env"
-            for each in found
+            str(Step(each.env.id, each.kwargs)) if isinstance(each, Declared) else _UNKNOWN for each in found
         ]
         envs = [self.own_envs.setdefault(label, EnvVariants(Env(DECLARED, name=label))) for label in labels]
         return list(zip(matches, envs, strict=True))
@@ -239,6 +264,13 @@ class _Crossing:
             deterministic=deterministic,
         )
         return PlannedEntry(entry, env, match.path, options)
+
+
+def _no_env(place: str, models: Models, why: object) -> str:
+    return (
+        f"{place}: {models.path!r} has no env to play ({why}); give it one, such as "
+        "envs = 'CartPole-v1', or give `envs` for all models at the top of the file"
+    )
 
 
 def _setting(text: str) -> dict[str, str]:

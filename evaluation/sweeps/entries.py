@@ -11,14 +11,15 @@ from typing import Any, cast
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.settings import read_overrides
 from policyrunner.agents.normalization.files import read_normalization
+from policyrunner.envs.baselines import Baseline
 from policyrunner.envs.episodes import Episode
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.training import source_for
+from policyrunner.envs.training import source_beside, source_for
 from policyrunner.envs.training.declared import declared_by
 from policyrunner.envs.training.robots import is_robot, read_once
 from policyrunner.envs.wrapper_check import is_wrapper_note
 from policyrunner.evaluation.running import Job
-from policyrunner.evaluation.studies.fingerprints import KnownEnv, digest
+from policyrunner.evaluation.studies.fingerprints import KnownEnv, digest, player_digest
 from policyrunner.evaluation.studies.store import Entry
 from policyrunner.evaluation.sweeps.plan import Env
 from policyrunner.policies.limits import Limits
@@ -55,6 +56,15 @@ class EnvVariants:
             self._made[key] = KnownEnv.of(source_for(policy, self._env, options), options)
         return self._made[key]
 
+    def for_baseline(self, baseline: Baseline, host: "PlannedEntry | None") -> KnownEnv:
+        """The env as the plan states it, unless it takes a model, that of `host`, to say what it is."""
+        options, source = self.stated.options, None
+        if host:
+            model, contract = host.read_model()
+            policy = Policy(model, LoadOptions())
+            source = source_beside(baseline, policy, self._env, replace(options, contract=contract))
+        return KnownEnv.of(source or source_for(baseline, self._env, options), options)
+
 
 def declaring(model: Source) -> Policy | None:
     """A model as a policy, if it declares an env. Others are not imported for this."""
@@ -70,12 +80,21 @@ class PlannedEntry:
     env: EnvVariants
     model: Path
     options: RunOptions
+    baseline: Baseline | None = None  # in place of the model
+    host: "PlannedEntry | None" = None  # the model from which a baseline takes its env
+
+    def read_model(self) -> tuple[Source, Contract]:
+        """The model and its settings as they are now."""
+        contract = read_overrides(self.options.contract)
+        model = read_source(self.model, Limits.from_environment(), contract.network)
+        return replace(model, name=self.entry.model), contract
 
     def read(self) -> "LazyJob":
         """Read the files as they are now."""
-        contract = read_overrides(self.options.contract)
-        model = read_source(self.model, Limits.from_environment(), contract.network)
-        model, statistics = replace(model, name=self.entry.model), read_normalization(self.options.normalize)
+        if self.baseline:
+            options = replace(self.options, contract=read_overrides(self.options.contract))
+            return LazyJob(self.baseline, self.env.for_baseline(self.baseline, self.host), options)
+        (model, contract), statistics = self.read_model(), read_normalization(self.options.normalize)
         options = replace(self.options, normalize=statistics, contract=contract)
         return LazyJob(model, self.env.for_model(model, contract), options)
 
@@ -92,13 +111,15 @@ class PlannedEntry:
 class LazyJob:
     """The contents of an entry's files, cheap to make and send: the worker that plays it compiles it."""
 
-    model: Source
+    model: Source | Baseline
     env: KnownEnv
     options: RunOptions
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that decides an episode but its seed. Names and paths are no part of it."""
+        if isinstance(self.model, Baseline):
+            return digest(player_digest(self.build().agent), self.env.digest)
         options, settings = self.options, cast(Contract, self.options.contract).settings()
         statistics = options.normalize and options.normalize.sha256
         agent = self.model.sha256, statistics, settings, options.backend, options.deterministic
@@ -106,7 +127,9 @@ class LazyJob:
 
     def build(self) -> Job:
         """Fit the model to the env, and compile it."""
-        return Job.build(Policy(self.model, LoadOptions(self.options.backend)), self.env.source, self.options)
+        model = self.model
+        policy = model if isinstance(model, Baseline) else Policy(model, LoadOptions(self.options.backend))
+        return Job.build(policy, self.env.source, self.options)
 
     def play(self, seeds: Sequence[int]) -> Iterator[Episode]:
         """Play an episode for each seed in this process."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from policyrunner.policies.limits import Limits
+from policyrunner.policies.readers.baselines import names_baseline
 from policyrunner.policies.readers.hub import Repository, address_of
 from policyrunner.policies.support.files import as_path
 from policyrunner.tensors.errors import UsageError, did_you_mean
@@ -26,6 +27,7 @@ class Match(NamedTuple):
     name: str  # the path as the plan would write it
     family: str  # the same, with `{run}`, `{step}` and the fields that choose the env left open
     fields: dict[str, str]  # the pattern's own, `dir` (the file's folder) and `stem` (its bare name)
+    is_baseline: bool = False  # then `name` is "random" or `module:function`, and there is no file
 
 
 def portable(path: str) -> str:
@@ -72,6 +74,8 @@ def find(pattern: str, folder: Path, env_fields: Collection[str] = ()) -> list[M
         ]
     if os.path.exists(literal := locate(pattern, folder)):
         return [_with_step(Match(literal, pattern, pattern, _built_in(literal)))]
+    if names_baseline(pattern):
+        return [Match(literal, pattern, pattern, _built_in(literal), is_baseline=True)]
     pattern = as_path(pattern).as_posix()
     expression, names = _expression(pattern), fields_of(pattern)
     paths = glob.glob(_FIELD.sub("?*", pattern), root_dir=folder, recursive=True)

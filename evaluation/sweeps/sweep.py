@@ -43,7 +43,7 @@ def sweep(
     options = RunOptions(workers=workers, ray=ray, timeout=stated.timeout, progress=progress)
     path = check_output(database or _database_of(stated, file), [file])
     planned = cross(stated, file, name := _name_of(file, path))
-    check_output(path, {each.model for each in planned})
+    check_output(path, {each.model for each in planned if not each.baseline})
     entries = [each.entry for each in planned]
     with open_executor(workers or cores(), options) as executor, Store(path, create=True) as store:
         check_entries(planned, earlier := store.entries())

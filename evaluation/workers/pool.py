@@ -87,7 +87,9 @@ class WorkerPool:
                 if self.last is None or self.last[0] is not task.job:
                     self.last = task.job, cloudpickle.dumps(task.job)
             except Exception as error:  # an object's own pickling may raise anything
-                remedy = "give an env id, or a factory that holds nothing open, or use one worker"
+                remedy = (
+                    "give an env id, or a factory and functions that hold nothing open, or use one worker"
+                )
                 yield task, UsageError(f"the job cannot be sent to a worker ({error}); {remedy}")
             else:
                 self.waiting.append(_Work(task, self.last[1], dict.fromkeys(task.seeds)))

@@ -36,16 +36,30 @@ class Module(Protocol):
 Live: TypeAlias = Algorithm | Module
 
 
+def is_live(model: object) -> bool:
+    """Whether `read_live` takes it."""
+    return _is_algorithm(model) or _is_module(model)
+
+
+def _is_algorithm(model: object) -> bool:
+    return not isinstance(model, type) and all(
+        hasattr(model, each) for each in ("save", "get_vec_normalize_env")
+    )
+
+
+def _is_module(model: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(model, torch.nn.Module)
+
+
 def read_live(model: Any, limits: Limits) -> tuple[str, onnx.ModelProto]:
     """A name for a live model, and its graph as of now. The model is left as it was."""
-    name, torch = f"<{type(model).__name__}>", sys.modules.get("torch")
-    if not isinstance(model, type) and all(
-        hasattr(model, each) for each in ("save", "get_vec_normalize_env")
-    ):
+    name = f"<{type(model).__name__}>"
+    if _is_algorithm(model):
         return name, _read_algorithm(model, name, limits)
-    if torch is not None and isinstance(model, torch.nn.Module):
-        return name, _read_module(torch, model, name, limits)
+    if _is_module(model):
+        return name, _read_module(sys.modules["torch"], model, name, limits)
     hint = "; save a state dict with torch.save, and give the file" if isinstance(model, dict) else ""
+    hint = f"; give an instance of {model.__name__}" if isinstance(model, type) else hint
     raise UsageError(
         "a policy is a path, bytes, a ModelProto, a Policy, a Stable-Baselines3 model or a torch module, "
         f"not a {type(model).__name__}{hint or '; save it, or export it to ONNX (docs/exporters)'}"

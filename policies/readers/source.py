@@ -13,12 +13,14 @@ import onnx
 from policyrunner.policies.errors import ModelError, OwnNetworkError
 from policyrunner.policies.graphs.weights import put_in, take_out
 from policyrunner.policies.limits import Limits
+from policyrunner.policies.readers.baselines import is_baseline, why_no_model
 from policyrunner.policies.readers.facts import Network, Question
 from policyrunner.policies.readers.hub import Address, Repository, address_of
 from policyrunner.policies.readers.identify import identify_container
 from policyrunner.policies.readers.live import Live, read_live
 from policyrunner.policies.readers.onnx_files import graph_tensors, parse, parse_whole, serialize, tensors_of
 from policyrunner.policies.support.files import PathLike, as_path, read_bytes
+from policyrunner.tensors.errors import UsageError
 
 if TYPE_CHECKING:
     from policyrunner.policies.readers.checkpoints.given import Given
@@ -71,6 +73,8 @@ class Source:
 
 def read_source(model: SourceLike, limits: Limits, network: Network | None = None) -> Source:
     """Read a model or a checkpoint, or say what the thing is instead."""
+    if is_baseline(model):
+        raise UsageError(why_no_model(model))
     network = network or Network()
     if isinstance(model, onnx.ModelProto):
         source = _read_onnx(serialize(model, "<model>"), "<model>", limits)

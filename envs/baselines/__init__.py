@@ -1,0 +1,75 @@
+"""Policies that are no models: "random", and any function from an observation to an action.
+
+- `base` is what the players of both share: seeds and masks.
+- `uniform` plays at random.
+- `function` calls a function, and checks its actions.
+- `repeats` notices a function whose actions do not follow from its arguments.
+"""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from policyrunner.agents.contract.settings import ContractLike, read_overrides
+from policyrunner.agents.spaces import Space
+from policyrunner.envs import calls
+from policyrunner.envs.baselines.base import BaselinePlayer
+from policyrunner.envs.baselines.function import FunctionPlayer
+from policyrunner.envs.baselines.uniform import RandomPlayer
+from policyrunner.policies.readers.baselines import RANDOM, is_baseline
+
+_LONGEST_NAME = 80
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """A baseline that has yet to meet an env, as a `Policy` has.
+
+    Attributes:
+        function: None for random play.
+        address: What a command line calls it, if it can.
+    """
+
+    function: Callable[..., Any] | None
+    address: str | None
+    files: ClassVar[tuple[Path, ...]] = ()
+
+    @classmethod
+    def named(cls, text: str) -> "Baseline":
+        """From "random" or `module:function`."""
+        module, _, name = text.partition(":")
+        return cls(None if text == RANDOM else calls.find(module, name), text)
+
+    @property
+    def name(self) -> str:
+        """A function's own, without its module, and with any arguments that are bound."""
+        if self.function is None:
+            return RANDOM
+        if self.address:
+            return self.address.partition(":")[2]
+        name = re.sub(r"^[^:(]*:(?:[^(]*<locals>\.)?", "", " ".join(calls.label(self.function).split()))
+        return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 4]}...)"
+
+    def player(self, observations: Space, actions: Space, contract: ContractLike) -> BaselinePlayer:
+        """It, for these spaces. Of the settings, only those under `mask` apply."""
+        kind = functools.partial(FunctionPlayer, self.function) if self.function is not None else RandomPlayer
+        return kind(self.name, self.address, observations, actions, read_overrides(contract).mask)
+
+
+def as_baseline(policy: Any) -> Baseline | None:
+    """What the user gives as a policy, if it is a baseline."""
+    if isinstance(policy, Baseline):
+        return policy
+    if not is_baseline(policy):
+        return None
+    return Baseline.named(policy) if isinstance(policy, str) else Baseline(policy, _address(policy))
+
+
+def _address(function: Callable[..., Any]) -> str | None:
+    module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    is_found = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
+    return f"{module}:{name}" if is_found else None
