@@ -3,13 +3,14 @@
 It prints the tables of docs/statistics.md. The figures are seeded and do not depend on the machine.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from policyrunner.evaluation import statistics
-from policyrunner.evaluation.statistics import Interval
+from policyrunner.evaluation.statistics import Interval, race, ratings
 
 Draw = Callable[[np.random.Generator, int], np.ndarray]
 
@@ -64,6 +65,99 @@ def false_verdicts() -> Iterator[list[str]]:
         yield [name, *(f"{100 * rate:.1f}" for rate in rates)]
 
 
+DIFFERENCES: dict[str, Draw] = {  # each with a mean of -1
+    "normal, with a deviation of 1 margin": lambda rng, n: rng.normal(-1, 1, n),
+    "normal, with a deviation of 5 margins": lambda rng, n: rng.normal(-1, 5, n),
+    "skewed returns that owe nothing to the seed": lambda rng, n: (
+        np.subtract(*rng.lognormal(size=(2, n))) - 1
+    ),
+    "success or failure, with a margin of 10 points": lambda rng, n: (
+        10.0 * np.subtract(*(rng.random((2, n)) < [[0.7], [0.8]]), dtype=float)
+    ),
+    "none but for a crash in 1 of 10": lambda rng, n: -10.0 * (rng.random(n) < 0.1),
+    "slight, and a crash in 1 of 10": lambda rng, n: rng.normal(0, 0.05, n) - 10 * (rng.random(n) < 0.1),
+}
+
+
+def false_equivalence() -> Iterator[list[str]]:
+    """The candidate is worse by just the margin, so "equivalent" is wrong, as is a pass of the gate."""
+    yield ["Differences", *(f"{count} episodes" for count in EPISODES)]
+    rng = np.random.default_rng(0)
+    for name, draw in DIFFERENCES.items():
+        cells = []
+        for count in EPISODES:
+            found = [
+                statistics.paired_difference(np.zeros(count), draw(rng, count), margin=1)
+                for _ in range(SIMULATIONS)
+            ]
+            wrong = np.mean([(each.verdict == "equivalent", each.no_worse) for each in found], axis=0)
+            cells.append("{:.1f} / {:.1f}".format(*100 * wrong))
+        yield [name, *cells]
+
+
+def _spaced(entries: int, best: float, worst: float) -> np.ndarray:
+    return np.linspace(best, worst, entries)[:, None]
+
+
+def _steady_among_crashers(rng: np.random.Generator, entries: int) -> np.ndarray:
+    """All have a mean of 90, but the others get 100 until they crash."""
+    return np.r_[rng.normal(90, 1, (1, 100)), 100 * (rng.random((entries - 1, 100)) > 0.1)]
+
+
+# Returns by entry and seed. No entry is better than the first.
+FIELDS: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
+    "2 equals, normal": lambda rng: rng.normal(size=(2, 100)),
+    "20 equals, normal": lambda rng: rng.normal(size=(20, 100)),
+    "20 equals, skewed (lognormal)": lambda rng: -rng.lognormal(size=(20, 100)),
+    "20 equals that succeed half the time": lambda rng: 1.0 * (rng.random((20, 100)) < 0.5),
+    "A steady entry, and 19 equals that crash in 1 of 10": lambda rng: _steady_among_crashers(rng, 20),
+    "A steady entry, and 1 equal that crashes in 1 of 10": lambda rng: _steady_among_crashers(rng, 2),
+    "20 over 1 deviation": lambda rng: rng.normal(_spaced(20, 0, -1), size=(20, 100)),
+    "20 over 3 deviations": lambda rng: rng.normal(_spaced(20, 0, -3), size=(20, 100)),
+    "20 over 10 deviations": lambda rng: rng.normal(_spaced(20, 0, -10), size=(20, 100)),
+    "20 that succeed from 95% to 10%": lambda rng: 1.0 * (rng.random((20, 100)) < _spaced(20, 0.95, 0.1)),
+}
+
+
+def raced(returns: np.ndarray) -> np.ndarray:
+    """How many episodes each entry plays."""
+    played = np.full(len(returns), total := returns.shape[1])
+    for count in race.looks(total):
+        racing = np.flatnonzero(played == total)
+        played[np.delete(racing, race.survivors(returns[racing, :count]))] = count
+    return played
+
+
+def races() -> Iterator[list[str]]:
+    yield ["Entries", "The best is dropped", "Episodes played"]
+    rng = np.random.default_rng(0)
+    for name, draw in FIELDS.items():
+        played = np.array([raced(draw(rng)) for _ in range(VERDICT_SIMULATIONS)])
+        yield [name, f"{100 * np.mean(played[:, 0] < 100):.1f}", f"{played.mean():.0f}"]
+
+
+def tournaments(simulations: int = VERDICT_SIMULATIONS) -> Iterator[list[str]]:
+    yield ["Players", *(f"{count} seeds" for count in EPISODES)]
+    rng = np.random.default_rng(0)
+    for name, elo, drawn in (
+        ("3, 100 apart", [100, 0, -100], 0),
+        ("3, 100 apart, 40% of games drawn", [100, 0, -100], 0.4),
+        ("3, 400 apart", [400, 0, -400], 0),
+        ("8, 50 apart", np.linspace(175, -175, 8), 0),
+    ):
+        leads = np.array([a - b for a, b in itertools.combinations(elo, 2)])[:, None, None]
+        wins, cells = 1 / (1 + 10 ** (-leads / 400)) - drawn / 2, []
+        for count in EPISODES:
+            held = []
+            for _ in range(simulations):
+                luck = rng.random((len(leads), count, 2))
+                points = np.where(luck < wins, 1, (luck < wins + drawn) / 2).mean(axis=2)
+                found = ratings.bradley_terry(points, len(elo))
+                held += [low <= truth <= high for (_, (low, high)), truth in zip(found, elo, strict=True)]
+            cells.append(f"{100 * np.mean(held):.0f}")
+        yield [name, *cells]
+
+
 def runs() -> Iterator[list[str]]:
     yield ["Statistic", "Tasks", *(f"{count} runs" for count in RUNS)]
     rng = np.random.default_rng(0)
@@ -93,7 +187,10 @@ def runs() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (episodes, false_verdicts, runs)}
+    tables = {
+        table.__name__: table
+        for table in (episodes, false_verdicts, false_equivalence, races, tournaments, runs)
+    }
     for name in sys.argv[1:] or tables:
         print(f"\n{name}:\n")
         for number, row in enumerate(tables[name]()):

@@ -194,13 +194,13 @@ class Comparison(Page):
 
     def _verdict(self, candidate: Contrast) -> str:
         margin, count = figure(self.margin or 0), len(self.baseline)
-        text = f"{_VERDICTS[candidate.verdict].format(margin=margin)}."
+        text = _VERDICTS[candidate.verdict].format(margin=margin)
         if candidate.verdict in ("identical", "equivalent"):
             share = percent(unseen_share(count, self.confidence))
-            return f"{text} {counted(count, 'episode')} may have missed an outcome as common as {share}."
+            return f"{text}, though {counted(count, 'episode')} can miss an outcome as common as {share}."
         if self.margin and candidate.verdict != "better":
-            return f"{text} A loss of {margin} or more is {'' if candidate.no_worse else 'not '}ruled out."
-        return text
+            return f"{text}. A loss of {margin} or more is {'' if candidate.no_worse else 'not '}ruled out."
+        return f"{text}."
 
     def _widest(self, candidate: Contrast) -> Iterator[str]:
         for seed in candidate.widest_seeds:

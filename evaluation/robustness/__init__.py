@@ -79,7 +79,7 @@ def robustness(
     cases = []
     for number, (name, job) in enumerate(zip(names_of(job.agent for job in jobs), jobs, strict=True)):
         changed = [(Perturbed(), job), *changes.perturbed(job), *(each[number] for each in varied)]
-        study = study_name("robustness", job, name)
+        study = study_name(f"robustness of {name}", job)
         cases += [Case.of(each, study, name, role, label(role)) for role, each in changed]
     results = play_cases(cases, options, database)
     return Robustness.of([(case.entry, result) for case, result in zip(cases, results, strict=True)])

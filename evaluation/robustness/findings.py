@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -77,27 +77,29 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class Group:
+class _Group:
     """The conditions of one kind, as the page shows them."""
 
     title: str
     axis: str
     conditions: list[Condition]
+    chart: Chart | None
 
-    @property
-    def chart(self) -> Chart | None:
-        """A curve for each policy, if the levels are numbers."""
-        levels = [each.level for each in self.conditions]
-        if self.axis == _TITLES["hold"][1] or not all(map(_is_number, levels)):
-            return None
-        series = []
-        for policy in list(dict.fromkeys(each.policy for each in self.conditions))[:COLOURS]:
-            own = sorted((each for each in self.conditions if each.policy == policy), key=lambda c: c.level)
-            x, y = np.array([(each.level, each.mean) for each in own], np.float64).T
-            series.append(
-                Series(policy, x, y, bounds_of([each.result.interval() for each in own]), dotted=True)
-            )
-        return Chart.of(series)
+
+def _curves(conditions: Sequence[Condition]) -> list[Series]:
+    """One for each policy, if the levels are amounts."""
+    if not all(_is_number(each.level) and not _is_held(each) for each in conditions):
+        return []
+    series = []
+    for policy in list(dict.fromkeys(each.policy for each in conditions))[:COLOURS]:
+        own = sorted((each for each in conditions if each.policy == policy), key=lambda each: each.level)
+        x, y = np.array([(each.level, each.mean) for each in own], np.float64).T
+        series.append(Series(policy, x, y, bounds_of([each.result.interval() for each in own]), dotted=True))
+    return series
+
+
+def _is_held(condition: Condition) -> bool:
+    return condition.kind == "hold" and not condition.is_argument
 
 
 def _is_number(level: Any) -> bool:
@@ -121,15 +123,19 @@ class Robustness(Page):
     def of(cls, played: Sequence[tuple[Entry, Result]]) -> Self:
         """From the entries of a study for each policy."""
         unchanged: dict[str, Result] = {}
+        prints: dict[str, str | None] = {}
         conditions = []
         for entry, result in played:
             role = cast(Perturbed, entry.role)
             if role.kind is None:
-                unchanged[entry.model] = result
+                unchanged[entry.model], prints[entry.model] = result, entry.fingerprint
                 continue
             paired = paired_difference(unchanged[entry.model].returns, result.returns)
+            found = paired.interval
+            if found and entry.fingerprint == prints[entry.model]:  # the very same job hides nothing
+                found = Interval(*found, found.estimate, found.confidence, found.unit, found.method)
             change = entry.model, role.kind, role.level, role.is_argument
-            conditions.append(Condition(*change, result, paired.mean, paired.interval, paired.verdict))
+            conditions.append(Condition(*change, result, paired.mean, found, paired.verdict))
         return cls(played[0][0].env, unchanged, conditions)
 
     @property
@@ -173,24 +179,24 @@ class Robustness(Page):
             (c.name, figure(c.mean), signed(c.difference), signed_span(c.interval), c.verdict) for c in own
         ]
         yield from ("", *table(rows, right=(1, 2, 3), indent=""))
-        held = [
-            each for each in own if each.kind == "hold" and not each.is_argument and each.verdict == "worse"
-        ]
+        held = [each for each in own if _is_held(each) and each.verdict == "worse"]
         if held := sorted(held, key=lambda each: each.difference):
             yield from (
                 "",
                 f"The features that it relies on, most first: {', '.join(str(c.level) for c in held)}",
             )
 
-    def _groups(self) -> list[Group]:
+    def _groups(self) -> Iterator[_Group]:
         by_kind: dict[tuple[str, bool], list[Condition]] = {}
         for each in self.conditions:
             by_kind.setdefault((each.kind, each.is_argument), []).append(each)
-        return [
-            Group(*((f"The env's {kind}", f"value of {kind}") if is_argument else _TITLES[kind]), conditions)
-            for (kind, is_argument), conditions in by_kind.items()
-        ]
+        curves = {key: _curves(conditions) for key, conditions in by_kind.items()}
+        every = [series for found in curves.values() for series in found]
+        for (kind, is_argument), conditions in by_kind.items():
+            titles = (f"The env's {kind}", f"value of {kind}") if is_argument else _TITLES[kind]
+            own = curves[kind, is_argument]
+            yield _Group(*titles, conditions, replace(Chart.of(own), y=Chart.of(every).y) if own else None)
 
     def _page(self) -> tuple[str, str, dict[str, Any]]:
-        parts = {"groups": self._groups(), "names": short_names(self.unchanged)}
+        parts = {"groups": list(self._groups()), "names": short_names(self.unchanged)}
         return "robustness", f"Robustness in {self.env}", parts

@@ -19,6 +19,12 @@ from policyrunner.evaluation.studies.store import Entry
 from policyrunner.policies.support.tables import one_line, short_names, table
 
 _MOST_COLUMNS = 12  # of the cross table, as text
+_OF_THE_LEADER = {
+    "better": "beats",
+    "worse": "loses to",
+    "even": "is even with",
+    "too few episodes to tell": "cannot yet be told from",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,11 +174,12 @@ class Tournament(Page):
 
     def _remarks(self) -> Iterator[str]:
         names = short_names(self.ranking)
-        leader, best = names[self.ranking[0]], self._cross()[self.ranking[0]]
-        if unbeaten := [names[match.second] for match in best if match and match.verdict != "better"]:
-            yield f"{leader} leads, but does not beat {', '.join(unbeaten)} beyond chance."
-        else:
-            yield f"{leader} beats every other player beyond chance."
+        leader, verdicts = self.ranking[0], dict[str, list[str]]()
+        for match in filter(None, self._cross()[leader]):
+            verdicts.setdefault(_OF_THE_LEADER[match.verdict], []).append(names[match.second])
+        lead = "shares the lead" if self.ratings[0].rating == self.ratings[1].rating else "leads"
+        said = (f"{how} {', '.join(others)}" for how, others in sorted(verdicts.items()))
+        yield f"{names[leader]} {lead}. It {'; '.join(said)}."
         for cycle in self.cycles:
             first, *rest = (names[name] for name in (*cycle, cycle[0]))
             yield f"A cycle, which no ranking can show: {first} beats {', which beats '.join(rest)}."

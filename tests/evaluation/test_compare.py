@@ -5,7 +5,9 @@ import pytest
 import scipy.stats
 
 import policyrunner as pr
+from tests.evaluation.games import HANDS, Hands, hand
 from tests.evaluation.toys import Echo, echo, saved
+from tests.support.cli import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
 
@@ -68,3 +70,47 @@ def test_bad_options_are_refused_before_any_episode(options, message):
     env = lambda: Echo(trouble="raise", trouble_seed=0)  # noqa: E731
     with pytest.raises(pr.PolicyRunnerError, match=message):
         pr.compare(**{"baseline": echo(), "candidates": echo(), "env": env, "backend": "numpy", **options})
+
+
+def test_the_gate_passes_only_once_a_loss_of_the_margin_is_ruled_out(tmp_path):
+    old, new = (saved(echo(gain), tmp_path / f"{gain}.onnx") for gain in (0.5, 0.49))  # it loses about 0.05
+    command = [
+        "compare",
+        old,
+        new,
+        "--env",
+        "tests.evaluation.toys:Echo",
+        "--backend",
+        "numpy",
+        "--workers",
+        1,
+    ]
+    gate = [*command, "--require-no-worse"]
+    passed = run(*gate, "-n", 20, "--margin", 0.1, "--fail-if-worse", "--json")
+    (found,) = json.loads(passed.out)["candidates"]
+    assert (passed.code, found["verdict"], found["no_worse"]) == (0, "equivalent", True)
+    assert (
+        "within 0.1, though 20 episodes can miss an outcome as common as 14%"
+        in run(*gate, "-n", 20, "--margin", 0.1).out
+    )
+    assert [run(*gate, "-n", 20, "--margin", 0.05).code, run(*gate, "-n", 3, "--margin", 0.1).code] == [1, 1]
+    assert (run(*gate).code, "needs --margin" in run(*gate).err) == (2, True)
+
+
+def test_the_sum_of_a_zero_sum_game_gets_a_warning_whose_remedy_works():
+    rock, paper, scissors = map(hand, HANDS)
+    with pytest.warns(pr.PolicyRunnerWarning, match="their sum says nothing; score one side with --opponent"):
+        assert "sum says nothing" in str(pr.compare(rock, paper, Hands, 10, backend="numpy"))
+    for side in (None, "right"):
+        found = pr.compare(rock, [paper, scissors], Hands, 10, opponent=rock, side=side, backend="numpy")
+        assert [(each.difference, each.verdict) for each in found.candidates] == [
+            (1, "better"),
+            (-1, "worse"),
+        ]
+        assert found.notes == []
+        assert f", for {side or 'left'}," in str(found)
+
+
+def test_a_side_can_be_scored_of_teams_that_are_given_whole():
+    teams = [{"left": hand(name), "right": hand("rock")} for name in ("rock", "paper")]
+    assert pr.compare(*teams, Hands, 3, side="right", backend="numpy").candidates[0].difference == -1

@@ -14,6 +14,13 @@ FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
+# Counts the plots that are empty, or reach beyond their edges.
+OUTSIDE_THEIR_FRAMES = """svgs => svgs.filter(svg => {
+    const frame = svg.getBoundingClientRect(), parts = [...svg.querySelectorAll("path, circle")];
+    return !frame.width || !parts.length || parts.map(part => part.getBoundingClientRect()).some(box =>
+        box.left < frame.left - 1 || box.right > frame.right + 1
+        || box.top < frame.top - 1 || box.bottom > frame.bottom + 1);
+}).length"""
 
 
 @contextlib.contextmanager

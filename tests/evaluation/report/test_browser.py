@@ -6,7 +6,7 @@ import pytest
 
 from policyrunner.evaluation.report import write_report
 from tests.evaluation.report.databases import database
-from tests.support.browser import opened
+from tests.support.browser import OUTSIDE_THEIR_FRAMES, opened
 
 MARKUP = '</script><img src=x onerror="alert(1)"> \' & {{ 7*7 }}'
 
@@ -60,13 +60,7 @@ def test_markup_in_names_stays_text(page):
 
 def test_every_plot_is_drawn_inside_its_frame(page):
     assert page.locator(".chart").count() == 3
-    outside = """svgs => svgs.filter(svg => {
-        const frame = svg.getBoundingClientRect(), parts = [...svg.querySelectorAll("path, circle")];
-        return !frame.width || !parts.length || parts.map(part => part.getBoundingClientRect()).some(box =>
-            box.left < frame.left - 1 || box.right > frame.right + 1
-            || box.top < frame.top - 1 || box.bottom > frame.bottom + 1);
-    }).length"""
-    assert page.locator("svg").evaluate_all(outside) == 0
+    assert page.locator("svg").evaluate_all(OUTSIDE_THEIR_FRAMES) == 0
 
 
 def test_the_leaderboard_sorts_by_number_and_by_name(page):

@@ -221,3 +221,13 @@ def test_the_command_says_what_it_wrote(tmp_path):
 
 def test_an_axis_too_long_for_a_float_has_no_ticks():
     assert charts.Scale.spanning([[-1e308, 1e308]], 0, 100).ticks() == []
+
+
+def test_a_lone_policy_is_not_normalised_against_a_made_up_reference(tmp_path):
+    rows = [([score], {"method": "mine", "env": env}) for env, score in (("g=10", -167), ("g=20", -1139))]
+    assert methods.overall(boards_of(tmp_path, *rows)) is None
+    page = write_report([tmp_path / "db"], tmp_path / "page.html").path.read_text(encoding="utf-8")
+    assert "Scores in g=10, g=20 are not normalised" in page
+    (tmp_path / "db").unlink()
+    ranged = [(returns, fields | {"score_range": (-1139, -167)}) for returns, fields in rows]
+    assert methods.overall(boards_of(tmp_path, *ranged)).means[0].estimate == 0.5

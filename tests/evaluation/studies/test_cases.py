@@ -1,0 +1,143 @@
+"""Comparisons, tests of robustness and tournaments in a database."""
+
+import functools
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import policyrunner as pr
+from policyrunner.evaluation.report import write_report
+from policyrunner.evaluation.report.studies import read_studies
+from tests.evaluation.games import Duel, fighter
+from tests.evaluation.sweeps.plans import ENVIRONMENT, checkpoint, select, write_plan
+from tests.evaluation.toys import Echo, echo
+
+pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
+SAMPLES = Path(__file__).parents[2] / "samples"
+
+QUESTIONS = {
+    "compare": functools.partial(pr.compare, echo(), echo(0.5), Echo, margin=5),
+    "robustness": functools.partial(pr.robustness, echo(), Echo, noise=[0, 0.1], vary={"gain": [0.5]}),
+    "tournament": functools.partial(pr.tournament, {"a": fighter(1), "b": fighter(0)}, Duel),
+}
+
+
+def stored(database):
+    return select(database, "SELECT count(*) FROM episodes")[0][0]
+
+
+def change(database, statement):
+    with sqlite3.connect(database) as connection:
+        connection.execute(statement)
+    connection.close()
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_a_study_plays_only_what_is_missing_and_a_report_gives_its_answer(name, tmp_path):
+    ask, database = functools.partial(QUESTIONS[name], backend="numpy"), tmp_path / "db"
+    ask(episodes=10, database=database)
+    first = stored(database)
+    change(database, "DELETE FROM episodes WHERE seed = 4")
+    assert read_studies({database: "db"}) == []
+    assert "unfinished, with 9 of 10" in write_report([database], tmp_path / "page").path.read_text("utf-8")
+    resumed = ask(episodes=20, database=database)
+    assert (stored(database), str(resumed)) == (2 * first, str(ask(episodes=20)))
+    ((reported, _),) = read_studies({database: "db"})
+    assert str(reported) == str(resumed)
+    change(
+        database, "UPDATE episodes SET return = return + seed"
+    )  # which shows that they are not played again
+    assert str(ask(episodes=20, database=database)) != str(resumed)
+
+
+def test_a_new_player_plays_only_its_own_games(tmp_path):
+    players = {name: fighter(strength) for strength, name in enumerate("abc")}
+    pr.tournament(dict(list(players.items())[:2]), Duel, 5, backend="numpy", database=tmp_path / "db")
+    found = pr.tournament(players, Duel, 5, backend="numpy", database=tmp_path / "db")
+    assert [match.results[0].seconds is None for match in found.matches] == [True, False, False]
+    assert (stored(tmp_path / "db"), len(read_studies({tmp_path / "db": "db"}))) == (30, 1)
+
+
+def test_what_a_factory_holds_is_part_of_its_fingerprint(tmp_path):
+    def mean(gain):
+        found = pr.compare(
+            echo(), echo(), lambda: Echo(gain=gain), 2, backend="numpy", database=tmp_path / "db"
+        )
+        return found.baseline.mean
+
+    assert mean(1) == pytest.approx(0, abs=1e-5)
+    assert mean(0) == pr.evaluate(echo(), Echo, 2, env_kwargs={"gain": 0}, backend="numpy").mean
+    mean(1)
+    assert stored(tmp_path / "db") == 4
+
+
+def test_what_cannot_be_told_apart_is_played_again_or_refused(tmp_path):
+    lock, options = threading.Lock(), {"episodes": 2, "backend": "numpy", "database": tmp_path / "db"}
+    for count in (4, 8):
+        with pytest.warns(pr.PolicyRunnerWarning, match="never reused"):
+            pr.compare(echo(), echo(0), lambda: lock and Echo(), **options)
+        assert stored(tmp_path / "db") == count
+    with pytest.raises(pr.PolicyRunnerError, match="ready-made env cannot be resumed"):
+        pr.compare(echo(), echo(0), Echo(), **options)
+
+
+SCRIPT = """
+import os, policyrunner as pr
+from tests.evaluation.toys import Echo, echo
+
+GAIN = float(os.environ["GAIN"])
+
+class Mine(Echo):
+    def __init__(self):
+        super().__init__(gain=GAIN)
+
+pr.compare(echo(), echo(0), lambda: Mine(), 2, backend="numpy", database="db")
+"""
+
+
+def test_a_scripts_own_classes_resume_in_another_process_unless_they_changed(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    for gain, count in (("1", 4), ("1", 4), ("0.5", 8)):
+        environment = ENVIRONMENT | {"GAIN": gain, "PYTHONHASHSEED": str(os.getpid() + count)}
+        subprocess.run(
+            [sys.executable, "script.py"], cwd=tmp_path, env=environment, check=True, capture_output=True
+        )
+        assert stored(tmp_path / "db") == count
+
+
+def test_a_version_1_database_is_reported_as_it_lies_and_upgraded_by_a_sweep(tmp_path):
+    database = Path(shutil.copy(SAMPLES / "sweep-v1.sqlite", tmp_path))
+    before, rows = database.read_bytes(), select(database, "SELECT * FROM results")
+    assert write_report([database], tmp_path / "page.html").entries == 2
+    assert database.read_bytes() == before
+    checkpoint(tmp_path / "new.onnx", 1)
+    pr.sweep(write_plan(tmp_path, "other.toml"), database=database)
+    assert select(database, "PRAGMA user_version") == [(2,)]
+    assert select(database, "SELECT * FROM results WHERE plan != 'other.toml'") == rows
+
+
+def test_the_version_2_sample_reads(tmp_path):
+    database = Path(shutil.copy(SAMPLES / "sweep-v2.sqlite", tmp_path))
+    comparison, robustness, tournament = (answer for answer, _ in read_studies({database: "db"}))
+    assert (comparison.margin, comparison.candidates[0].verdict) == (0.5, "worse")
+    assert [(each.kind, each.level) for each in robustness.conditions] == [("delay", 1), ("gain", 0.5)]
+    assert (tournament.ranking, tournament.sides) == (["paper", "rock"], (["left"], ["right"]))
+    page = write_report([database], tmp_path / "page.html").path.read_text(encoding="utf-8")
+    assert page.count("dropped from the race") == 1
+
+
+@pytest.mark.parametrize("plan", ["tournament", "robustness"])
+def test_a_study_that_was_edited_is_refused(plan, tmp_path):
+    database = Path(shutil.copy(SAMPLES / "sweep-v2.sqlite", tmp_path))
+    change(
+        database,
+        f"DELETE FROM entries WHERE rowid = (SELECT min(rowid) FROM entries WHERE plan LIKE '{plan}%')",
+    )
+    with pytest.raises(pr.PolicyRunnerError, match="changed or deleted; run it again"):
+        write_report([database], tmp_path / "page.html")
