@@ -16,12 +16,13 @@ from policyrunner.agents.acting.state import CarriedMemory, MemoryTable, NoiseSt
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.decision import takes_mask
+from policyrunner.agents.decision.outputs import output_names
 from policyrunner.agents.normalization import Normalization
 from policyrunner.agents.spaces import Space
 from policyrunner.policies.backends.registry import BackendLike
 from policyrunner.policies.policy import ModelLike, Policy
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import UsageError
+from policyrunner.tensors.errors import UsageError, warn
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,23 @@ class Agent:
         for config, masked in self._config.prepare():
             for batched in (False, True):
                 self._binding(config, masked=masked, batched=batched)
+
+    def with_outputs(self, names: bool | str | Iterable[str] = True) -> "Agent":
+        """A new agent that acts alike, and holds these outputs of the model in `outputs` after each call.
+
+        True stands for all that can be had, with those of a Stable-Baselines3 zip's critic. Its memory starts
+        empty, and its noise goes on from this agent's.
+        """
+        config = self._config.keeping(None if names is True else output_names(names or (), "outputs"))
+        agent = object.__new__(Agent)
+        memory = MemoryTable(config.compiled(masked=False)[0].states)
+        agent.__setstate__((config, memory, copy.deepcopy(self._noise)))
+        if {*agent.backend.split("+")} != {*self.backend.split("+")}:
+            warn(
+                f"{self.policy.name}: with these outputs it runs on {agent.backend}, not {self.backend}, so "
+                "actions may be rounded differently; name fewer outputs, or choose one backend for both"
+            )
+        return agent
 
     def act(self, obs: Any, mask: Any = None) -> Any:
         """The action for one observation. `mask` flags the allowed choices. Memory is kept under the id 0."""
@@ -215,6 +233,12 @@ class Agent:
     def clipped(self) -> Array | None:
         """Which numbers of the last call's actions were clipped, a row per agent; None if none can be."""
         return self._last.clipped(self._last.rows) if self._last else self._single.clipped(0)
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """What `with_outputs` asked for, by name, as of the last call: copies, with a row per agent."""
+        binding, rows = (self._last, self._last.rows) if self._last else (self._single, 0)
+        return {name: kept[:rows].copy() for name, kept in zip(self._config.keep, binding.kept, strict=True)}
 
     @property
     def fingerprint(self) -> str:

@@ -42,7 +42,7 @@ class Episode:
 class Step:
     """One step of one episode. Its arrays are copies, which the caller may keep.
 
-    In an env of several agents, observations, masks, actions and info are dicts by agent.
+    In an env of several agents, observations, masks, actions, info and outputs are dicts by agent.
 
     Attributes:
         seed: Names the episode.
@@ -50,6 +50,7 @@ class Step:
         obs, mask: What the action was chosen from. The mask is None if the env gives none.
         next_obs: What the step led to: at an episode's end, its last observation and never a reset's.
         truncated: Also true where our limit on steps cut the episode off.
+        outputs: The model's outputs at `obs`, by name. It is empty unless they were asked for.
     """
 
     seed: int
@@ -62,6 +63,7 @@ class Step:
     terminated: bool
     truncated: bool
     info: dict[Any, Any] = field(repr=False)
+    outputs: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def done(self) -> bool:

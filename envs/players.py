@@ -49,6 +49,9 @@ class Team:
 
     def __init__(self, agents: Mapping[Any, Member]) -> None:
         self.agents = dict(agents)  # by name; names that share an agent are batched together
+        self.calls: list[
+            list[tuple[int, Any]]
+        ] = []  # of the last decision: each agent's rows, as (row, name)
         self._seeds: dict[Hashable, int] = {}
         self._present: dict[Hashable, set[Any]] = {}
         self._steps: dict[Hashable, int] = {}
@@ -74,7 +77,8 @@ class Team:
             for name in obs[row]:
                 calls.setdefault(id(self.agents[name]), []).append((row, name))
         actions = np.array([dict.fromkeys(seen) for seen in obs], object)
-        for members in calls.values():
+        self.calls = list(calls.values())
+        for members in self.calls:
             agent = self.agents[members[0][1]]
             try:
                 chosen = agent.act_batch(

@@ -20,6 +20,7 @@ from policyrunner.envs.episodes import Ending, Episode, Step, plain
 from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.options import RunOptions, Wrapper
+from policyrunner.envs.outputs import Outputs, giving, has_outputs, last_outputs
 from policyrunner.envs.players import Player, Policies, follows_masks, members_of, player_for
 from policyrunner.envs.seed_check import SeedCheck
 from policyrunner.envs.source import EnvLike, EnvSource
@@ -46,6 +47,7 @@ def rollout(
     lanes: int = 1,
     max_steps: int | None = None,
     reuse_envs: bool = False,
+    outputs: Outputs = False,
 ) -> Generator[Step, None, None]:
     """Yield every `Step` of the episodes that `evaluate` would play with the same arguments.
 
@@ -54,11 +56,13 @@ def rollout(
 
     With more than one lane, or a vector env, the steps of different episodes are interleaved; `step.seed`
     tells them apart. Envs are closed when the iterator ends or is closed, unless they are the caller's.
+
+    `outputs` names outputs of the model, such as "value", to give in `step.outputs`; True stands for all.
     """
     options = RunOptions.among(locals())
     policy = loaded(policy, options)
     source = source_for(policy, env, options)
-    agent = player_for(policy, source, **options.for_agent)
+    agent = giving(player_for(policy, source, **options.for_agent), outputs)
 
     def steps() -> Generator[Step, None, None]:  # apart, so that bad arguments are refused at the call
         with RolloutLoop(agent, source, options.seeds, options) as loop:
@@ -87,6 +91,7 @@ class RolloutLoop:
 
     def __init__(self, agent: Player, source: EnvSource, seeds: Sequence[int], options: RunOptions) -> None:
         self._agent = copy.copy(agent)  # the caller's keeps its memory and its noise
+        self._has_outputs = has_outputs(self._agent)
         self._source = source
         self._schedule = seeds
         self._cap = options.max_steps or source.step_limit or DEFAULT_MAX_STEPS
@@ -212,6 +217,7 @@ class RolloutLoop:
     def _steps(
         self, obs: Batch, masks: Flags | None, actions: Batch, outcome: Outcome, done: Flags
     ) -> Iterator[Step]:
+        outputs = last_outputs(self._agent, len(done)) if self._has_outputs else None
         for row, lane in enumerate(self.lanes.active.tolist()):
             terminated = bool(outcome.terminated[row])
             yield Step(
@@ -225,6 +231,7 @@ class RolloutLoop:
                 terminated=terminated,
                 truncated=bool(outcome.truncated[row] or (done[row] and not terminated)),
                 info=_kept(self.lanes.info(lane)),
+                outputs=outputs[row] if outputs else {},
             )
 
     def _finish(self, outcome: Outcome, done: Flags, *, steps: bool) -> list[Episode]:

@@ -92,11 +92,8 @@ class EnvSource:
             check_count("num_envs", self._kwargs.get("num_envs", 1))
         self.check_seeds(options.seeds)
         if self.owned:
-            sample = self._make_pool([0]) if self._pool_by_id else self.make()
-            try:
+            with self.sample() as sample:
                 self._look_at(sample)
-            finally:
-                close_env(sample)
         elif self._kwargs or options.atari:
             raise EnvError(
                 f"{self.name}: this env is already made; env_kwargs and atari need an id or a factory"
@@ -167,6 +164,16 @@ class EnvSource:
             env = self._wrap(ids.preprocess_atari(env) if self._atari else env)
             on_failure.pop_all()
         return env
+
+    @contextlib.contextmanager
+    def sample(self) -> Iterator[Any]:
+        """An env to look at: the caller's, or one that is made for the block."""
+        env = self._origin if not self.owned else self._make_pool([0]) if self._pool_by_id else self.make()
+        try:
+            yield env
+        finally:
+            if self.owned:
+                close_env(env)
 
     def rendering(self, mode: str) -> "EnvSource":
         """This source with its envs made in a render mode."""

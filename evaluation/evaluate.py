@@ -1,20 +1,25 @@
 """How good is a policy?"""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from policyrunner.agents.contract.settings import ContractLike, contract_files
 from policyrunner.envs.options import RunOptions, Wrapper
+from policyrunner.envs.outputs import Outputs, giving
 from policyrunner.envs.players import Policies, files_of
-from policyrunner.envs.recording import Recorder
+from policyrunner.envs.recording.minari_dataset import MinariFolder
+from policyrunner.envs.recording.npz import NpzFile
+from policyrunner.envs.recording.recorder import Recorder, Trajectory
 from policyrunner.envs.source import EnvLike
 from policyrunner.envs.training import loaded, source_for
 from policyrunner.envs.video import Video
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.running import Interrupted, Job, run_job
 from policyrunner.policies.support.files import PathLike, as_path
+from policyrunner.tensors.errors import UsageError
 
 
 def evaluate(
@@ -42,6 +47,8 @@ def evaluate(
     video: PathLike | None = None,
     video_episodes: str | int | Sequence[str | int] = "first",
     record: PathLike | None = None,
+    minari: str | None = None,
+    outputs: Outputs = False,
 ) -> Result:
     """Score a policy. Episode i is `reset(seed=seed + i)` on a new env, whatever the lanes and workers.
 
@@ -72,13 +79,17 @@ def evaluate(
         render: Show the episodes in a window, one at a time.
         video: An `.mp4` or `.gif` file for the `video_episodes`.
         video_episodes: Seeds, or "first", "worst", "median", "best" or "all".
-        record: An `.npz` file for every step's observation and action, as `verify` reads them.
+        record: An `.npz` file for every step, as `verify` reads them.
+        minari: The id of a new local Minari dataset for every step, such as "cartpole/expert-v0".
+        outputs: Outputs of the model, such as "value", to put into those two. True stands for all.
 
     Raises:
         PolicyRunnerError: Ahead of the first step if the policy does not fit; later, with the episode's seed.
         KeyboardInterrupt: On Ctrl-C, with the finished episodes as its `result`.
     """
     options = RunOptions.among(locals())
+    if outputs and not record and minari is None:
+        raise UsageError("outputs go into a recording; add record= or minari=, or read them from pr.rollout")
     policy = loaded(policy, options)
     source = source_for(policy, env, options)
     job = Job.build(policy, source.rendering("human") if render else source, options)
@@ -86,12 +97,16 @@ def evaluate(
     if isinstance(normalize, str | os.PathLike):
         inputs.append(as_path(normalize))
     pending_video = Video(video, video_episodes, job.agent, source, options, inputs) if video else None
-    recorder = Recorder(record, source, inputs) if record else None
-    try:
-        result = run_job(dataclasses.replace(job, observers=[recorder] if recorder else ()))
-    finally:
-        if recorder:  # the episodes that finished are worth having, whatever stopped the others
-            recorder.save()
+    if record or minari is not None:
+        recorder = Recorder(source)
+        job = dataclasses.replace(job, agent=giving(job.agent, outputs), observers=[recorder])
+        file = NpzFile(record, source, inputs) if record else None
+        dataset = None if minari is None else MinariFolder(minari, source, job.provenance())
+        result = _run_and_save(job, recorder, [place.save for place in (dataset, file) if place])
+        if dataset:
+            result.notes.append(f"the Minari dataset {minari} is in {dataset.path}")
+    else:
+        result = run_job(job)
     if pending_video:
         try:
             shown = pending_video.save(dict(zip(result.seeds.tolist(), result.returns.tolist(), strict=True)))
@@ -99,3 +114,15 @@ def evaluate(
             raise Interrupted(result) from None
         result.notes.append(f"{video} shows seed{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}")
     return result
+
+
+def _run_and_save(
+    job: Job, recorder: Recorder, saves: Iterable[Callable[[list[Trajectory]], None]]
+) -> Result:
+    """The episodes that finished are worth having, whatever stopped the others, or failed in another save."""
+    try:
+        return run_job(job)
+    finally:
+        with contextlib.ExitStack() as saving:
+            for save in saves if (episodes := recorder.episodes) else ():
+                saving.callback(save, episodes)

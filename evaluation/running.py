@@ -178,7 +178,9 @@ def choose_workers(
     workers, elsewhere = options.workers, _takes_process(1, options)
     if job.observers or job.source.render_mode == "human":
         if workers not in (None, 1) or elsewhere:
-            raise UsageError("--record and --render play in this process; drop workers, ray and timeout")
+            raise UsageError(
+                "--record, --minari and --render play in this process; drop workers, ray and timeout"
+            )
         workers = 1
     if workers is None:
         # Where returns depend on how episodes are shared out, the clock must not decide that.

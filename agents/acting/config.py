@@ -8,8 +8,9 @@ from msgspec import structs
 
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.envs import contract_of, looked_at
-from policyrunner.agents.contract.settings import ContractLike, read_overrides
+from policyrunner.agents.contract.settings import ContractLike, own_contract, read_overrides
 from policyrunner.agents.decision import Decision, build_decision, takes_mask
+from policyrunner.agents.decision.outputs import obstacles
 from policyrunner.agents.errors import ContractError, MismatchError
 from policyrunner.agents.inference import infer
 from policyrunner.agents.normalization.files import statistics_for
@@ -24,7 +25,7 @@ from policyrunner.policies.errors import OwnNetworkError
 from policyrunner.policies.policy import ModelLike, Policy, as_policy
 from policyrunner.policies.readers.facts import Network
 from policyrunner.policies.runtime.executable import Executable
-from policyrunner.tensors.errors import diverting_warnings, warn
+from policyrunner.tensors.errors import UsageError, diverting_warnings, warn
 
 _REFUSALS = (ContractError, MismatchError)  # of a mode or a mask, before anything is compiled
 
@@ -77,7 +78,7 @@ class AgentConfig:
         network = with_settings(self.policy, self.robot_facts, by_user).network
         self.policy = as_policy(self.policy, None, network)
         self.deterministic = bool(deterministic)
-        self.keep = keep  # outputs of the model that a packed file gives too
+        self.keep = keep  # outputs of the model that are given too
         self.overrides = Contract(joints=of_env.joints).overridden(by_user)
         self.contract = contract = infer(
             self.policy,
@@ -93,6 +94,7 @@ class AgentConfig:
         self.observation_space = contract.observation_space
         self.action_space = contract.action_space
         self.normalization = statistics if statistics and statistics.inputs(network_side(contract)) else None
+        self._graph = self.policy, contract  # what is compiled, which may have a checkpoint's critic too
         self.warned: set[str] = set()
         self._compiled: dict[bool, tuple[Decision, Executable]] = {}
         self._other_mode: AgentConfig | None = None
@@ -114,8 +116,7 @@ class AgentConfig:
         """The graph with or without a mask input, compiled on first use."""
         if masked not in self._compiled:
             decision = build_decision(
-                self.policy,
-                self.contract,
+                *self._graph,
                 self.normalization,
                 deterministic=self.deterministic,
                 masked=masked,
@@ -123,6 +124,31 @@ class AgentConfig:
             )
             self._compiled[masked] = decision, self.policy.compile_rows(decision.model)
         return self._compiled[masked]
+
+    def keeping(self, names: Sequence[str] | None) -> "AgentConfig":
+        """The config whose graph also gives these outputs of the model, or with None all that it can."""
+        graph = self._graph
+        if names is None or not {*names} <= {spec.name for spec in graph[0].outputs}:
+            graph = self._with_critic()
+        found = obstacles(*graph)
+        choices = [name for name, why in found.items() if why is None]
+        for name in names or ():
+            if name not in found:
+                raise UsageError(f"{self.policy.name} has no output {name!r}; choose from {choices}")
+            if found[name]:
+                raise UsageError(f"{self.policy.name}: cannot give the output {name!r}: {found[name]}")
+        twin = object.__new__(AgentConfig)  # a copy would compile the old graphs again, if they were prepared
+        twin.__dict__.update(self.__getstate__(), _graph=graph, _other_mode=None, _is_prepared=False)
+        twin.keep = choices if names is None else names
+        return twin
+
+    def _with_critic(self) -> tuple[Policy, Contract]:
+        """The same contract serves, once it has the critic's own memory."""
+        policy, contract = self._graph
+        if (source := policy.source.with_critic()) is policy.source:
+            return self._graph
+        policy = Policy(source, policy.options)
+        return policy, structs.replace(contract, inputs=own_contract(policy).inputs | contract.inputs)
 
     def in_mode(self, deterministic: bool) -> "AgentConfig":
         """The config for either mode. The other is inferred anew, as it may read other outputs."""
@@ -158,4 +184,6 @@ class AgentConfig:
                 self.overrides,
                 not self.deterministic,
             )
+            if self.keep:
+                self._other_mode = self._other_mode.keeping(self.keep)
         return self._other_mode

@@ -105,8 +105,7 @@ class _DecisionWriter:
             self.observations.inputs[""] = self.controller.observation()
         self.keep = keep
         self.passed: list[ir.Value] = []
-        ends = (*policy.inputs, *policy.outputs) if keep else ()
-        self.batch_axes = {spec.name: spec.batch_axis for spec in ends}
+        self.ends = {spec.name: spec for spec in (*policy.inputs, *policy.outputs)} if keep else {}
         for name in keep:
             if name not in self.builder.model_outputs:
                 hint = did_you_mean(name, self.builder.model_outputs)
@@ -150,7 +149,12 @@ class _DecisionWriter:
 
     def _row_shape(self, name: str, value: ir.Value) -> tuple[int, ...]:
         """The shape of one of the model's own tensors, without its batch axis."""
-        return tuple(size for axis, size in enumerate(shape(value)) if axis != self.batch_axes.get(name))
+        spec, sizes = self.ends.get(name), shape(value)
+        if spec is None or spec.batch_axis is None:
+            return sizes
+        if len(sizes) != len(spec.shape):  # a Squeeze without axes takes the batch axis from a lone row
+            sizes = spec.at(1) if spec.is_sized else (*sizes[: spec.batch_axis], 1, *sizes[spec.batch_axis :])
+        return tuple(size for axis, size in enumerate(sizes) if axis != spec.batch_axis)
 
     @contextlib.contextmanager
     def _part(self, key: str) -> Iterator[None]:
@@ -170,7 +174,7 @@ class _DecisionWriter:
         carried = {
             name: fed.hidden_state for name, fed in inputs if fed.hidden_state not in (None, "constant")
         }
-        needed = self._needed() if carried else set()
+        needed = self._needed(self.keep) if carried else set()
         for frozen in frozen_states(self.model.graph) if carried else ():
             ways = [carried[name] for name in frozen.inputs if name in carried]
             if ways and frozen.starts and not needed.isdisjoint(frozen.node.outputs):
@@ -215,6 +219,9 @@ class _DecisionWriter:
             with self._part(f"inputs.{name}"):
                 if target not in needed:
                     value = self._filled(target, 0)
+                elif target not in for_action and (name in noise or roles[name] == "noise"):
+                    # A draw for a kept output would shift the action's own noise.
+                    value = self._filled(target, noise[name].neutral if name in noise else 0)
                 elif name in noise:
                     value = self._noise(target, noise[name].kind, noise[name].neutral)
                 elif target not in for_action and self.contract.inputs[name] == Input(role="constant"):

@@ -1,12 +1,13 @@
 """`pack`: the decision graph in a form that runs without us."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from policyrunner.agents.acting.config import AgentConfig
 from policyrunner.agents.contract.settings import ContractLike, contract_files
 from policyrunner.agents.decision import takes_mask
+from policyrunner.agents.decision.outputs import output_names
 from policyrunner.agents.export.c_files import PackedC, pack_c
 from policyrunner.agents.export.onnx_file import Packed, pack_onnx
 from policyrunner.agents.spaces import Space
@@ -43,7 +44,7 @@ def pack(
         pr.pack("ppo.onnx", "HalfCheetah-v5", "cheetah.c", normalize="vecnormalize.pkl")
     """
     spaces = observation_space, action_space
-    config = AgentConfig(policy, env, spaces, backend, normalize, contract, True, _names(keep))
+    config = AgentConfig(policy, env, spaces, backend, normalize, contract, True, output_names(keep, "keep"))
     statistics = [normalize] if isinstance(normalize, str | os.PathLike) else []
     sources = [*config.policy.files, *statistics, *contract_files(contract)]
     sources += config.robot_facts.paths if config.robot_facts else []
@@ -53,13 +54,6 @@ def pack(
     if path and path.suffix.lower() == ".c":
         return pack_c(config, _wants_mask_input(config), path, sources)
     return pack_onnx(config, _wants_mask_input(config), path, sources)
-
-
-def _names(keep: object) -> list[str]:
-    names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
-    if not all(isinstance(name, str) for name in names):
-        raise UsageError(f"keep must be the names of outputs, as in keep=['value'], not {keep!r}")
-    return list(dict.fromkeys(map(str, names)))
 
 
 def _wants_mask_input(config: AgentConfig) -> bool:

@@ -48,12 +48,26 @@ def eval_command(
     record: Annotated[
         Path | None, Option(metavar="FILE", help="Save trajectories as .npz, for verify --reference.")
     ] = None,
+    minari: Annotated[
+        str | None,
+        Option(metavar="ID", help="Save trajectories as a new Minari dataset, such as cartpole/expert-v0."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        Option(
+            "--record-output",
+            metavar="NAME",
+            help="For --record and --minari: an output of the model, such as value, or all. Repeatable.",
+        ),
+    ] = None,
 ) -> Answers:
     """Score a policy in an env."""
     if min_return is not None and math.isnan(min_return):
         raise BadParameter("expected a number", param_hint="--min-return")
     if video_episodes and not video:
         raise BadParameter("it needs --video FILE", param_hint="--video-episode")
+    if outputs and not record and minari is None:
+        raise BadParameter("it needs --record FILE or --minari ID", param_hint="--record-output")
     from policyrunner.envs.players import load_each, parse_policies
     from policyrunner.evaluation.result_files import check_destination
     from policyrunner.evaluation.running import Interrupted
@@ -73,6 +87,8 @@ def eval_command(
             video=video,
             video_episodes=video_episodes or "first",
             record=record,
+            minari=minari,
+            outputs="all" in (outputs or ()) or outputs,
         )
     except Interrupted as stop:
         if out and len(stop.result):

@@ -14,7 +14,7 @@ from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract.settings import ContractLike, read_overrides
 from policyrunner.agents.errors import MismatchError
 from policyrunner.agents.spaces import Space, assemble, leaves, paths, size_of
-from policyrunner.envs.recording import VERSION
+from policyrunner.envs.recording.npz import VERSION
 from policyrunner.evaluation.verify.inputs import Moment, replay
 from policyrunner.evaluation.verify.judge import distance
 from policyrunner.policies.policy import Policy

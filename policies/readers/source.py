@@ -45,6 +45,7 @@ class Source:
     questions: tuple[Question, ...] = ()
     given: "Given | None" = None  # kept where other settings of `Network` would give another graph
     address: Address | None = None  # with its commit, if it came from the Hugging Face hub
+    critic: "Given | None" = None  # kept where the checkpoint has a critic that the graph leaves out
 
     def with_network(self, network: Network) -> "Source":
         """The model as these settings read it, on top of its own; itself if they say nothing new."""
@@ -57,6 +58,18 @@ class Source:
             )
         source = _read_checkpoint(replace(self.given, network=network))
         return replace(source, name=self.name, address=self.address)
+
+    def with_critic(self) -> "Source":
+        """The model with the outputs of its checkpoint's critic, for which that is read again."""
+        if self.critic is None:
+            return self
+        path = self.critic.path
+        if path and (not path.exists() or _read_checkpoint(self.critic).sha256 != self.sha256):
+            raise ModelError(
+                f"{self.name}: its critic is read on request, but the checkpoint has changed or gone since "
+                "it was loaded; load it again"
+            )
+        return replace(_read_checkpoint(replace(self.critic, critic=True)), name=self.name)
 
     @property
     def outline(self) -> onnx.ModelProto:
@@ -129,7 +142,8 @@ def _read_checkpoint(given: "Given") -> Source:
     source = _read_onnx(serialize(found.model, given.name), given.name, given.limits)
     files = found.files or tuple(filter(None, [given.path]))
     kept = None if found.questions is None else given
-    return replace(source, files=files, questions=found.questions or (), given=kept)
+    critic = given if found.has_critic else None
+    return replace(source, files=files, questions=found.questions or (), given=kept, critic=critic)
 
 
 def _read_onnx(

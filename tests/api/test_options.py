@@ -23,7 +23,7 @@ FIELDS = {field.name for field in dataclasses.fields(RunOptions)}
 @pytest.mark.parametrize(
     ("name", "own"),
     [
-        ("evaluate", {"policy", "env", "render", "video", "video_episodes", "record"}),
+        ("evaluate", {"policy", "env", "render", "video", "video_episodes", "record", "minari", "outputs"}),
         (
             "compare",
             {"baseline", "candidates", "env", "confidence", "margin", "opponent", "side", "database"},
@@ -31,7 +31,7 @@ FIELDS = {field.name for field in dataclasses.fields(RunOptions)}
         ("robustness", {"policy", "env", "noise", "action_noise", "delay", "vary", "hold", "database"}),
         ("tournament", {"players", "env", "side", "database"}),
         ("diagnose", {"policy", "env"}),
-        ("rollout", {"policy", "env"}),
+        ("rollout", {"policy", "env", "outputs"}),
         ("verify", {"policy", "env", "reference", "backends", "samples", "tolerance"}),
     ],
 )

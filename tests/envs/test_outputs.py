@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import policyrunner as pr
+from policyrunner.evaluation.verify.reference import read_reference
 from tests.envs.test_episodes import Forbidding, Spoilt, Unseeded
-from tests.envs.toys import Countdown, Shifts, counter, linear, steady
+from tests.envs.toys import SOURCES, Countdown, Shifts, counter, linear, steady
 from tests.support import cli
 
 CARTPOLE = Path(__file__).parents[2] / "examples" / "policies" / "cartpole.onnx"
@@ -19,12 +20,15 @@ CARTPOLE = Path(__file__).parents[2] / "examples" / "policies" / "cartpole.onnx"
 def test_a_recording_holds_whole_episodes_in_the_order_of_their_seeds(tmp_path):
     pr.evaluate(counter(), functools.partial(Countdown, (3, 1, 2)), 3, record=tmp_path / "steps.npz")
     assert {name: array.tolist() for name, array in np.load(tmp_path / "steps.npz").items()} == {
-        "format_version": 1,
+        "format_version": 2,
         "obs": [[0, 3], [1, 2], [2, 1], [0, 1], [0, 2], [1, 1]],
         "action": [[1], [2], [3], [1], [1], [2]],
         "reward": [1, 2, 3, 1, 1, 2],
         "seed": [0, 0, 0, 1, 2, 2],
         "episode_start": [True, False, False, True, True, False],
+        "terminated": [False, False, True, True, False, True],
+        "truncated": [False] * 6,
+        "last_obs": [[3, 0], [1, 0], [2, 0]],
     }
 
 
@@ -35,6 +39,40 @@ def test_a_recording_has_entries_by_key_and_masks(tmp_path):
     assert saved["obs/observation"].tolist() == [[0, 2], [1, 1]]
     assert saved["mask"].tolist() == [[True, False, False], [False, True, False]]
     assert saved["action"].tolist() == [5, 6]
+    assert saved["last_obs/observation"].tolist() == [[2, 0]]
+
+
+@pytest.mark.parametrize("source", ["factory", "sync", "wrapped SameStep", "native NextStep"])
+def test_a_recording_tells_how_each_episode_ended_and_where(tmp_path, source):
+    env = SOURCES[source](functools.partial(Countdown, (2, 9, 1)))
+    pr.evaluate(counter(), env, 3, max_steps=3, record=tmp_path / "steps.npz", outputs="state_out")
+    saved = np.load(tmp_path / "steps.npz")
+    lengths = np.bincount(saved["seed"])
+    whole = saved["obs"][saved["episode_start"], 1]
+    assert saved["last_obs"].tolist() == np.transpose([lengths, whole - lengths]).tolist()
+    assert saved["last_obs"].dtype == saved["obs"].dtype == np.float32
+    ends = np.roll(saved["episode_start"], -1)
+    assert saved["terminated"].tolist() == (ends & (whole <= 3)[saved["seed"]]).tolist()
+    assert saved["truncated"].tolist() == (ends & (whole > 3)[saved["seed"]]).tolist()
+    assert saved["output/state_out"].tolist() == (saved["obs"][:, :1] + 1).tolist()
+
+
+def test_the_command_line_records_outputs(tmp_path):
+    command = [
+        "eval",
+        CARTPOLE.with_name("ppo_cartpole.zip"),
+        "--env",
+        "CartPole-v1",
+        "--max-steps",
+        5,
+        "-n",
+        1,
+    ]
+    for asked, names in {"value": ["output/value"], "all": ["output/logits", "output/value"]}.items():
+        assert cli.run(*command, "--record", tmp_path / "a.npz", "--record-output", asked).code == 0
+        assert [name for name in np.load(tmp_path / "a.npz") if name.startswith("output")] == names
+    refused = cli.run(*command, "--record-output", "value")
+    assert (refused.code, "--record FILE" in refused.err) == (2, True)
 
 
 def test_finished_episodes_are_recorded_though_a_later_one_fails(tmp_path):
@@ -56,8 +94,13 @@ def test_verify_reads_what_eval_records(tmp_path):
     assert cli.run(*arguments).code == 1
 
 
-def test_a_recording_of_version_1_is_still_read():
-    sample = Path(__file__).parents[1] / "samples" / "recording-v1.npz"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_recording_of_each_version_is_read_whole(version):
+    sample = Path(__file__).parents[1] / "samples" / f"recording-v{version}.npz"
+    saved, read = np.load(sample), read_reference(sample)
+    assert saved["format_version"] == version
+    assert np.array_equal(read.observations[""], saved["obs"])
+    assert np.array_equal(read.starts, saved["episode_start"])
     assert cli.run("verify", CARTPOLE, "--env", "CartPole-v1", "--reference", sample).code == 0
 
 
@@ -143,6 +186,12 @@ def test_the_command_line_films_the_worst_episode(tmp_path):
         ),
         (Countdown, {"record": "a.csv"}, r"\.npz"),
         (Countdown, {"record": "a.npz", "workers": 2}, "in this process"),
+        (
+            Countdown,
+            {"record": "a.npz", "outputs": ["value"]},
+            r"no output 'value'; choose from \['action'\]",
+        ),
+        (Countdown, {"outputs": True}, "add record= or minari="),
         (Shifts, {"record": "a.npz"}, "one agent's steps"),
     ],
 )

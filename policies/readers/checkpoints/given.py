@@ -20,6 +20,7 @@ class Given:
     place: Path | bytes = field(repr=False)
     limits: Limits
     network: Network = field(default_factory=Network)
+    critic: bool = False  # whether the graph is to give the critic's outputs too
 
     @property
     def path(self) -> Path | None:
@@ -40,3 +41,4 @@ class Translation:
     contract: Mapping[str, Any] = field(default_factory=dict)  # laid out as a contract file, spaces as text
     files: tuple[Path, ...] = ()  # all that were read, the weights' first; by default the given one
     questions: tuple[Question, ...] | None = None  # None if no setting of `Network` applies to the format
+    has_critic: bool = False  # whether `Given.critic` would add outputs

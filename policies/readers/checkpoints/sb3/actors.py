@@ -21,11 +21,19 @@ _ASIDE = re.compile(
 )
 
 
+class Trunk(NamedTuple):
+    """What an actor-critic's critic may share."""
+
+    features: ir.Value
+    remembered: ir.Value  # the features after any LSTM
+
+
 class Actor(NamedTuple):
     """What the graph gives."""
 
     outputs: dict[str, ir.Value]
     action: dict[str, Any]  # the contract's `action`
+    trunk: Trunk | None = None
 
 
 def build_actor(net: Network) -> Actor:
@@ -39,11 +47,14 @@ def build_actor(net: Network) -> Actor:
 
 
 def _actor_critic(net: Network) -> Actor:
+    features = net.features("features_extractor")
+    is_recurrent = net.saved.family == "RecurrentPPO"
+    latent, memory = net.lstm(features, "lstm_actor") if is_recurrent else (features, {})
+    return _policy_head(net, features, latent, memory)._replace(trunk=Trunk(features, latent))
+
+
+def _policy_head(net: Network, features: ir.Value, latent: ir.Value, memory: dict[str, ir.Value]) -> Actor:
     saved, acted = net.saved, net.saved.acted
-    features = latent = net.features("features_extractor")
-    memory: dict[str, ir.Value] = {}
-    if saved.family == "RecurrentPPO":
-        latent, memory = net.lstm(features, "lstm_actor")
     latent = net.mlp(net.mlp(latent, "mlp_extractor.shared_net"), "mlp_extractor.policy_net")
     if acted.kind != "Box":
         # With masks, each switch of a MultiBinary is a choice of two.

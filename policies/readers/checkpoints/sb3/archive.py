@@ -12,6 +12,7 @@ from typing import Any
 from policyrunner.policies.errors import ModelError, naming
 from policyrunner.policies.readers.checkpoints.given import Given, Translation
 from policyrunner.policies.readers.checkpoints.sb3.actors import build_actor
+from policyrunner.policies.readers.checkpoints.sb3.critics import build_critic, has_critic
 from policyrunner.policies.readers.checkpoints.sb3.network import Network
 from policyrunner.policies.readers.checkpoints.sb3.saved import HER_ENTRIES, VERSION_MEMBER, Saved, read_saved
 from policyrunner.policies.readers.checkpoints.sb3.spaces import text_of
@@ -51,7 +52,8 @@ def read_model(given: Given) -> tuple[Translation, Saved] | None:
         saved = read_saved(archive)
         net = Network(_weights(archive), saved, given.limits)
         actor = build_actor(net)
-        model = net.to_proto(actor.outputs)
+        critic = build_critic(net, actor) if given.critic and has_critic(net) else {}
+        model = net.to_proto(actor.outputs | critic)
     contract = {
         "observation_space": text_of(saved.observed),
         "action_space": saved.acted.from_zero or saved.acted.text,
@@ -70,7 +72,7 @@ def read_model(given: Given) -> tuple[Translation, Saved] | None:
         statistics_doubt=_NORMALISED if saved.had_vec_normalize else None,
     )
     files = (given.path, *_unpacked(given.path)) if given.path else ()
-    return Translation(model, facts, contract, files), saved
+    return Translation(model, facts, contract, files, has_critic=has_critic(net) and not critic), saved
 
 
 @contextlib.contextmanager

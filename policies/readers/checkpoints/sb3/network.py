@@ -30,6 +30,7 @@ class Network(Layers):
         self.saved, self.limits = saved, limits
         self.used: set[str] = set()
         self.fed: dict[str, dict[str, Any]] = {}  # the contract's `inputs`
+        self._observed: dict[str, ir.Value] = {}  # each entry after preprocessing, for all extractors
         default = "Tanh" if saved.family.endswith("PPO") else "ReLU"
         self.hidden = _activation(
             saved.arguments.get("activation_fn", f"torch.nn.modules.activation.{default}")
@@ -100,16 +101,20 @@ class Network(Layers):
             raise ModelError(f"no layer takes the {choices:,} choices of its observation; {AGAIN}")
         self.limits.check("tensor_bytes", 8 * choices, "the choices of its observation")
         for key, leaf in self.saved.observed.items():
-            name, module = input_name(key), f"{extractor}.extractors.{key}" if key else extractor
-            self.fed[name] = {"role": "observation"} | ({"keys": [key]} if key else {})
-            if leaf.choices:
-                parts.append(self._one_hot(name, leaf))
-                continue
-            x = self.batched(name, leaf.shape or (1,))
-            if leaf.is_image and self.saved.flag("normalize_images", True):
-                x = self.op("Div", x, 255.0)
-            parts.append(self._nature(x, module) if self.has(f"{module}.cnn.0") else self.flat(x))
+            if key not in self._observed:
+                self._observed[key] = self._preprocessed(key, leaf)
+            x, module = self._observed[key], f"{extractor}.extractors.{key}" if key else extractor
+            is_convolved = not leaf.choices and self.has(f"{module}.cnn.0")
+            parts.append(self._nature(x, module) if is_convolved else self.flat(x))
         return self.op("Concat", *parts, axis=1) if len(parts) > 1 else parts[0]
+
+    def _preprocessed(self, key: str, leaf: Leaf) -> ir.Value:
+        name = input_name(key)
+        self.fed[name] = {"role": "observation"} | ({"keys": [key]} if key else {})
+        if leaf.choices:
+            return self._one_hot(name, leaf)
+        x = self.batched(name, leaf.shape or (1,))
+        return self.op("Div", x, 255.0) if leaf.is_image and self.saved.flag("normalize_images", True) else x
 
     def flat(self, x: ir.Value) -> ir.Value:
         """A batch of vectors."""
@@ -141,7 +146,7 @@ class Network(Layers):
             x = self.op("Relu", self.conv(x, f"{module}.{layer}", (stride, stride)))
         return self.op("Relu", self.dense(self.flat(x), f"{module}.linear.0"))
 
-    def lstm(self, x: ir.Value, module: str) -> tuple[ir.Value, dict[str, ir.Value]]:
+    def lstm(self, x: ir.Value, module: str, prefix: str = "") -> tuple[ir.Value, dict[str, ir.Value]]:
         """One step, with an input for each state. Also returns the outputs that are the next states."""
         _, hidden = self.sized(f"{module}.weight_hh_l0", None, None)
         count = next(n for n in itertools.count() if f"{module}.weight_hh_l{n}" not in self.weights)
@@ -150,10 +155,11 @@ class Network(Layers):
             self.sized(f"{module}.weight_hh_l{layer}", 4 * hidden, hidden)
             for key in sorted(self.weights.keys() & {f"{module}.bias_{of}_l{layer}" for of in ("ih", "hh")}):
                 self.sized(key, 4 * hidden)
-        states = [self.input(f"{name}_in", np.float32, (count, "batch", hidden)) for name in "hc"]
-        self.fed |= {f"{name}_in": {"role": "memory", "output": f"{name}_out"} for name in "hc"}
+        pairs = {f"{prefix}{name}_in": f"{prefix}{name}_out" for name in "hc"}
+        states = [self.input(name, np.float32, (count, "batch", hidden)) for name in pairs]
+        self.fed |= {name: {"role": "memory", "output": output} for name, output in pairs.items()}
         x, following = self.recurrent(x, module, states)
-        return x, dict(zip(("h_out", "c_out"), following, strict=True))
+        return x, dict(zip(pairs.values(), following, strict=True))
 
 
 def input_name(key: str) -> str:

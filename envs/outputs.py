@@ -1,0 +1,43 @@
+"""What a player's models give besides their actions, such as scores and values."""
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from policyrunner.agents.agent import Agent
+from policyrunner.envs.batches import take
+from policyrunner.envs.players import Player, Team, agents_of
+from policyrunner.tensors.errors import UsageError
+
+Outputs: TypeAlias = bool | str | Iterable[str] | None  # True stands for all
+
+
+def giving(player: Player, outputs: Outputs) -> Player:
+    """A player that acts alike, and whose models give these outputs too."""
+    if outputs is None or outputs is False:
+        return player
+    names = outputs if isinstance(outputs, str) or not isinstance(outputs, Iterable) else list(outputs)
+    models = {id(agent): agent for agent in agents_of(player) if isinstance(agent, Agent)}
+    if not models and names and names is not True:
+        raise UsageError("only a model has outputs, and none plays here; leave out `outputs`")
+    twins = {key: agent.with_outputs(names) for key, agent in models.items()}
+    if isinstance(player, Team):
+        return Team({name: twins.get(id(agent), agent) for name, agent in player.agents.items()})
+    return twins.get(id(player), player)
+
+
+def has_outputs(player: Player) -> bool:
+    """Whether any of its models gives some."""
+    return any(isinstance(agent, Agent) and agent.outputs for agent in agents_of(player))
+
+
+def last_outputs(player: Player, rows: int) -> list[dict[Any, Any]]:
+    """For each row of its last decision, the outputs by name. A team's are by agent, and then by name."""
+    if not isinstance(player, Team):
+        batch = player.outputs if isinstance(player, Agent) else {}
+        return [take(batch, row) for row in range(rows)]
+    found: list[dict[Any, Any]] = [{} for _ in range(rows)]
+    for members in player.calls:
+        each = last_outputs(player.agents[members[0][1]], len(members))
+        for (row, name), outputs in zip(members, each, strict=True):
+            found[row][name] = outputs
+    return found
