@@ -12,6 +12,7 @@ from gymnasium.vector.utils import create_empty_array
 from policyrunner.agents.acting import arguments
 from policyrunner.agents.acting.binding import DecisionBinding
 from policyrunner.agents.acting.config import AgentConfig
+from policyrunner.agents.acting.paired import binding_for
 from policyrunner.agents.acting.state import CarriedMemory, MemoryTable, NoiseStreams, Stream
 from policyrunner.agents.contract import Contract
 from policyrunner.agents.contract.settings import ContractLike
@@ -22,7 +23,7 @@ from policyrunner.agents.spaces import Space
 from policyrunner.policies.backends.registry import BackendLike
 from policyrunner.policies.policy import ModelLike, Policy
 from policyrunner.tensors import Array
-from policyrunner.tensors.errors import UsageError, warn
+from policyrunner.tensors.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -105,11 +106,6 @@ class Agent:
         agent = object.__new__(Agent)
         memory = MemoryTable(config.compiled(masked=False)[0].states)
         agent.__setstate__((config, memory, copy.deepcopy(self._noise)))
-        if {*agent.backend.split("+")} != {*self.backend.split("+")}:
-            warn(
-                f"{self.policy.name}: with these outputs it runs on {agent.backend}, not {self.backend}, so "
-                "actions may be rounded differently; name fewer outputs, or choose one backend for both"
-            )
         return agent
 
     def act(self, obs: Any, mask: Any = None) -> Any:
@@ -180,7 +176,7 @@ class Agent:
             if masked and not self._takes_mask:
                 why = "mask.use is false" if self.contract.mask.use is False else "the action is continuous"
                 raise UsageError(f"{self.policy.name}: no mask applies, as {why}; leave the mask out")
-            binding = DecisionBinding(config, self._noise, masked=masked, batched=batched)
+            binding = binding_for(config, self._noise, masked=masked, batched=batched)
             self._bindings[key] = binding
         return binding
 
@@ -212,7 +208,7 @@ class Agent:
     @property
     def backend(self) -> str:
         """Who runs the decision graph, such as "native" or "onnxruntime+native"."""
-        return self._config.compiled(masked=False)[1].backend
+        return self._config.plain.compiled(masked=False)[1].backend
 
     @property
     def deterministic(self) -> bool:

@@ -95,6 +95,7 @@ class AgentConfig:
         self.action_space = contract.action_space
         self.normalization = statistics if statistics and statistics.inputs(network_side(contract)) else None
         self._graph = self.policy, contract  # what is compiled, which may have a checkpoint's critic too
+        self._plain: AgentConfig | None = None
         self.warned: set[str] = set()
         self._compiled: dict[bool, tuple[Decision, Executable]] = {}
         self._other_mode: AgentConfig | None = None
@@ -125,6 +126,11 @@ class AgentConfig:
             self._compiled[masked] = decision, self.policy.compile_rows(decision.model)
         return self._compiled[masked]
 
+    @property
+    def plain(self) -> "AgentConfig":
+        """The config that `keeping` began from, or this one."""
+        return self._plain or self
+
     def keeping(self, names: Sequence[str] | None) -> "AgentConfig":
         """The config whose graph also gives these outputs of the model, or with None all that it can."""
         graph = self._graph
@@ -139,6 +145,7 @@ class AgentConfig:
                 raise UsageError(f"{self.policy.name}: cannot give the output {name!r}: {found[name]}")
         twin = object.__new__(AgentConfig)  # a copy would compile the old graphs again, if they were prepared
         twin.__dict__.update(self.__getstate__(), _graph=graph, _other_mode=None, _is_prepared=False)
+        twin._plain = self.plain
         twin.keep = choices if names is None else names
         return twin
 
@@ -169,11 +176,14 @@ class AgentConfig:
         for mode in modes:
             for masked in (False, True) if takes_mask(mode.contract) else (False,):
                 with contextlib.suppress(*_REFUSALS):
+                    mode.plain.compiled(masked)
                     mode.compiled(masked)
         self._is_prepared = True
         return [(mode, masked) for mode in modes for masked in mode._compiled]
 
     def _other(self) -> "AgentConfig":
+        if self._other_mode is None and self._plain:
+            self._other_mode = self._plain._other().keeping(self.keep)
         if self._other_mode is None:
             self._other_mode = AgentConfig(  # it has all that is asked of an env
                 self.policy,
@@ -184,6 +194,4 @@ class AgentConfig:
                 self.overrides,
                 not self.deterministic,
             )
-            if self.keep:
-                self._other_mode = self._other_mode.keeping(self.keep)
         return self._other_mode

@@ -94,6 +94,8 @@ def eval_command(
         if out and len(stop.result):
             stop.result.save(out)
             note(f"interrupted; the {len(stop.result):,} episodes that had finished are in {out}")
+        if minari and len(stop.result):
+            note(f"interrupted; the episodes that had finished are in the Minari dataset {minari}")
         raise
     try:
         if out:

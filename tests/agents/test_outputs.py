@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import onnxruntime
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,7 +48,7 @@ def session():
 def assert_outputs(found, obs):
     assert list(found) == ["logits", "value"]
     for each, expected in zip(found.values(), session().run(None, {"obs": np.atleast_2d(obs)}), strict=True):
-        np.testing.assert_allclose(each, expected if obs.ndim > 1 else expected[0], atol=1e-5, strict=False)
+        np.testing.assert_allclose(each, expected if obs.ndim > 1 else expected[0], atol=1e-5)
         assert each.ndim == obs.ndim
 
 
@@ -66,6 +66,27 @@ def test_outputs_are_the_files_own_and_change_no_action(backend):
     assert_outputs(giving.outputs, OBS[3:4])
     assert_outputs(held, OBS)
     assert (plain.outputs, plain.fingerprint) == ({}, giving.fingerprint)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "onnxruntime", "auto"])
+def test_an_output_between_nodes_that_a_backend_would_fuse_moves_no_bit(backend):
+    text = """(float[N, 300] obs, float[N, 8] tally_in, float[N, 8] state_in)
+        => (float[N, 8] action, float[N, 8] state_out, float[N, 8] tally_out, float[N, 8] raw) {
+        raw = MatMul(obs, w)  y = Add(raw, b)  action = Add(y, state_in)  state_out = Tanh(action)
+        tally_out = Add(tally_in, one) }"""
+    memory = [
+        f'inputs.{name}_in = {{ role = "memory", output = "{name}_out" }}' for name in ("tally", "state")
+    ]
+    rng = np.random.default_rng(0)
+    w, b, obs = (rng.normal(size=shape).astype(np.float32) for shape in [(300, 8), 8, (7, 300)])
+    metadata = declaring('action.decode = "clip"', 'action.output = "action"', *memory)
+    proto = model(text, metadata=metadata, w=w, b=b, one=np.float32(1))
+    plain = pr.Agent(proto, (Box(-9, 9, (300,)), Box(-999, 999, (8,))), backend=backend)
+    giving = plain.with_outputs()
+    for rows in (7, 2, 5):
+        assert np.array_equal(giving.act_batch(obs[:rows]), plain.act_batch(obs[:rows]))
+    assert giving.outputs["tally_out"][:, 0].tolist() == [3, 3, 2, 2, 2]
+    np.testing.assert_allclose(giving.outputs["raw"], obs[:5] @ w, atol=1e-4)
 
 
 def test_copies_pickles_and_the_other_mode_give_them_too():

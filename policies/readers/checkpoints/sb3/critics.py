@@ -23,7 +23,7 @@ def build_critic(net: Network, actor: Actor) -> dict[str, ir.Value]:
 
 def _state_value(net: Network, actor: Actor) -> dict[str, ir.Value]:
     assert actor.trunk is not None
-    latent, memory = actor.trunk.features, {}
+    latent, memory = actor.trunk.features, dict[str, ir.Value]()
     if not net.saved.flag("share_features_extractor", True):
         latent = net.features("vf_features_extractor")
     if "lstm_critic.weight_hh_l0" in net.weights:
