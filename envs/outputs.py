@@ -16,7 +16,7 @@ def giving(player: Player, outputs: Outputs) -> Player:
     if outputs is None or outputs is False:
         return player
     names = outputs if isinstance(outputs, str) or not isinstance(outputs, Iterable) else list(outputs)
-    models = {id(agent): agent for agent in agents_of(player) if isinstance(agent, Agent)}
+    models = {id(agent): agent for agent in agents_of(player)}
     if not models and names and names is not True:
         raise UsageError("only a model has outputs, and none plays here; leave out `outputs`")
     twins = {key: agent.with_outputs(names) for key, agent in models.items()}
@@ -27,7 +27,7 @@ def giving(player: Player, outputs: Outputs) -> Player:
 
 def has_outputs(player: Player) -> bool:
     """Whether any of its models gives some."""
-    return any(isinstance(agent, Agent) and agent.outputs for agent in agents_of(player))
+    return any(agent.outputs for agent in agents_of(player))
 
 
 def last_outputs(player: Player, rows: int) -> list[dict[Any, Any]]:

@@ -19,7 +19,7 @@ def binding_for(config: AgentConfig, noise: NoiseStreams, *, masked: bool, batch
 
 
 class _PairedBinding(DecisionBinding):
-    """Runs the graph without the kept outputs too, on the same inputs, and takes action and memory from it."""
+    """Runs the graph without the kept outputs too, on the same inputs, for the action and its memory."""
 
     def __init__(self, config: AgentConfig, noise: NoiseStreams, *, masked: bool, batched: bool) -> None:
         self._plain, executable = config.plain.compiled(masked)

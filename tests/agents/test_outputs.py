@@ -120,6 +120,14 @@ def test_a_teams_outputs_go_by_agent():
             assert step.outputs[name] == expected
 
 
+def test_a_baseline_has_none():
+    step = next(pr.rollout({"red_0": counter(), "*": "random"}, Shifts, outputs="state_out"))
+    assert step.outputs == {"red_0": {"state_out": [1]}, "red_1": {}}
+    assert next(pr.rollout("random", Choosing, outputs=True)).outputs == {}
+    with pytest.raises(pr.PolicyRunnerError, match="only a model has outputs"):
+        pr.rollout("random", Choosing, outputs="value")
+
+
 def test_noise_that_only_another_output_reads_is_not_drawn():
     text = """(float[N, 2] obs) => (float[N, 3] logits, float[N, 1] guess) {
         raw = MatMul(obs, v)  noise = RandomNormalLike(raw)  guess = Add(raw, noise)

@@ -123,6 +123,11 @@ def test_nested_spaces_text_and_images_come_back_whole():
     assert_repeats(dataset, Rich((3, 1)))
 
 
+def test_a_baseline_makes_a_dataset_too():
+    pr.evaluate("random", "CartPole-v1", 3, minari="random-v0")
+    assert_repeats(dataset := minari.load_dataset("random-v0"), dataset.recover_environment())
+
+
 def test_an_entry_that_minari_has_no_form_for_is_left_out_or_refused():
     def having(key, space):
         observe = lambda self: {"time": Countdown.observe(self), key: space.sample()}  # noqa: E731
