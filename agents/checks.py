@@ -29,7 +29,7 @@ class CheckReport:
     problems: list[str]
     warnings: list[str]
     backend: str | None
-    notes: list[str] = field(default_factory=list)  # about the env that a checkpoint declares
+    notes: list[str] = field(default_factory=list)  # about a checkpoint's env, or the agents of a game
 
     @property
     def ok(self) -> bool:

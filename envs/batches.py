@@ -52,6 +52,13 @@ def snapshot(batch: Batch, rows: Rows) -> Batch:
     return copy.deepcopy(take(batch, rows))
 
 
+def own_copy(value: Any) -> Any:
+    """As `deepcopy`, which is slow for the usual array or dict of arrays."""
+    if type(value) is dict:
+        return {key: own_copy(part) for key, part in value.items()}
+    return value.copy() if type(value) is np.ndarray and value.dtype != object else copy.deepcopy(value)
+
+
 def members(batch: Batch, size: int) -> Iterable[Any]:
     """The rows of a batch, one by one."""
     return batch if isinstance(batch, np.ndarray) else [take(batch, row) for row in range(size)]

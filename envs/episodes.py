@@ -42,7 +42,9 @@ class Episode:
 class Step:
     """One step of one episode. Its arrays are copies, which the caller may keep.
 
-    In an env of several agents, observations, masks, actions, info and outputs are dicts by agent.
+    In an env of several agents, observations, masks, actions, info and outputs are dicts by agent. Where they
+    take turns, a step is one move: `obs`, `mask` and `action` hold the mover, and `next_obs` and `info` hold
+    the next mover and any agents that the move ended.
 
     Attributes:
         seed: Names the episode.

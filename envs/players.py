@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -43,9 +43,13 @@ class Team:
     """Acts for all the agents of many envs. To the loop it is one agent, whose rows are dicts by name.
 
     Memory and noise belong to a name in one env. They start afresh when it appears, and go when it leaves.
+
+    Attributes:
+        waiting: Gives the names that are in an env though they have no observation, as it is not their turn.
     """
 
     clipped = None
+    waiting: Callable[[Any], Collection[Any]] | None = None
 
     def __init__(self, agents: Mapping[Any, Member]) -> None:
         self.agents = dict(agents)  # by name; names that share an agent are batched together
@@ -72,7 +76,8 @@ class Team:
         envs = range(len(obs)) if ids is None else ids
         calls: dict[int, list[tuple[int, Any]]] = {}
         for row, env in enumerate(envs):
-            self._update_present(env, set(obs[row]))
+            waiting = self.agents.keys() & self.waiting(env) if self.waiting else ()
+            self._update_present(env, {*obs[row], *waiting})
             self._steps[env] += 1
             for name in obs[row]:
                 calls.setdefault(id(self.agents[name]), []).append((row, name))

@@ -21,7 +21,7 @@ from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.outputs import Outputs, giving, has_outputs, last_outputs
-from policyrunner.envs.players import Player, Policies, follows_masks, members_of, player_for
+from policyrunner.envs.players import Player, Policies, Team, follows_masks, members_of, player_for
 from policyrunner.envs.seed_check import SeedCheck
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import loaded, source_for
@@ -102,6 +102,8 @@ class RolloutLoop:
             options = dataclasses.replace(options, lanes=1)
         self._repeat_checks = [each.watched() for each in functions if source.render_mode is None]
         self.lanes = source.open(max(len(seeds), 1), options, masked=follows_masks(agent))
+        if isinstance(self._agent, Team):
+            self._agent.waiting = self.lanes.waiting
         self._due = list(range(self.lanes.width))  # each lane's next episode, as a place in the schedule
         self._waiting = self._due[: len(seeds)]  # the vacant lanes that have an episode to come
         self._seeds = [0] * self.lanes.width

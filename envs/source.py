@@ -25,6 +25,7 @@ from policyrunner.envs.lanes.growing import GrowingLanes
 from policyrunner.envs.lanes.parallel import ParallelLanes, is_parallel
 from policyrunner.envs.lanes.pool import PoolLanes, is_pool
 from policyrunner.envs.lanes.single import LaneEnvs, SingleLanes
+from policyrunner.envs.lanes.turns import TurnLanes, takes_turns
 from policyrunner.envs.lanes.vector import VectorLanes
 from policyrunner.envs.layers import attribute_by_env, layers
 from policyrunner.envs.options import RunOptions
@@ -43,6 +44,7 @@ class _Kind(Enum):
     VECTOR = auto()
     POOL = auto()
     PARALLEL = auto()
+    TURNS = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,7 @@ class EnvSource:
 
     Args:
         env: An id (`ID`, `module:ID`, `module:function`, `envpool:ID` or `pettingzoo:ID`), a factory, or
-            an env, vector env, EnvPool or PettingZoo parallel env, which stays the caller's to close.
+            an env, vector env, EnvPool or PettingZoo env, which stays the caller's to close.
         options: Their `env_kwargs`, `wrappers` and `atari` apply.
 
     Attributes:
@@ -226,6 +228,8 @@ class EnvSource:
             envs = LaneEnvs([self._origin])
         if self._kind is _Kind.PARALLEL:
             return ParallelLanes(envs)
+        if self._kind is _Kind.TURNS:
+            return TurnLanes(envs)
         if self._is_emulated and not options.lanes:
             return GrowingLanes(envs, space, episodes, masked=masked)
         return SingleLanes(envs, space, masked=masked)
@@ -256,8 +260,6 @@ class EnvSource:
         return env
 
     def _checked(self, env: Any) -> Any:
-        if hasattr(type(env), "agent_iter"):
-            raise EnvError("this PettingZoo env takes turns (AEC); use its parallel_env")
         if hasattr(type(env), "env_method"):
             raise EnvError(
                 "this is a Stable-Baselines3 VecEnv; pass an id, a factory or a gymnasium env, "
@@ -291,7 +293,7 @@ class EnvSource:
         with self._named_errors("cannot use the env"):
             self.step_limit = _step_limit(env)
             self.wrapper_check = WrapperCheck(self.name, env, self._registered_layers)
-            if self._kind is _Kind.PARALLEL:
+            if self._kind in (_Kind.PARALLEL, _Kind.TURNS):
                 if not (names := list(getattr(env, "possible_agents", ()))):
                     raise EnvError("it lists no possible_agents; name there every agent that can appear")
                 with env_code():
@@ -335,6 +337,8 @@ def _kind_of(env: Any) -> _Kind:
         return _Kind.POOL
     if isinstance(env, VectorEnv):
         return _Kind.VECTOR
+    if takes_turns(env):
+        return _Kind.TURNS
     return _Kind.PARALLEL if is_parallel(env) else _Kind.SINGLE
 
 
@@ -361,7 +365,9 @@ def _step_limit(env: Any) -> int | None:
 
 
 def _name_of(env: Any) -> str:
-    return getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
+    name = getattr(getattr(env, "spec", None), "id", None) or type(getattr(env, "unwrapped", env)).__name__
+    # PettingZoo calls the class of every game so.
+    return str(getattr(env, "metadata", {}).get("name", name)) if name == "raw_env" else name
 
 
 def _plain(value: Any) -> Any:

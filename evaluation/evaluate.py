@@ -60,7 +60,7 @@ def evaluate(
             `Agent`, which is left as it was; "random"; or a function from an observation to an action, which
             may also declare `mask` and `rng`.
             For a PettingZoo env, also a map from agents' names, or patterns such as `red_*`, to those.
-        env: An id, a factory, an env, a vector env, an EnvPool or a PettingZoo parallel env. By default
+        env: An id, a factory, an env, a vector env, an EnvPool or a PettingZoo env. By default
             it is the one that the policy declares, whose wrappers apply to a given env too.
         backend, normalize, contract, deterministic: As for `Agent`. The mode is taken unless
             `deterministic` is false, or the ready agent samples.

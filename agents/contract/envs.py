@@ -15,7 +15,7 @@ from policyrunner.agents.contract.unknown_ids import why_unknown
 from policyrunner.agents.spaces import Space
 from policyrunner.policies.errors import MissingExtraError
 from policyrunner.policies.support.extras import require
-from policyrunner.tensors.errors import UsageError
+from policyrunner.tensors.errors import UsageError, did_you_mean
 
 
 @contextlib.contextmanager
@@ -62,10 +62,25 @@ def joint_names_of(env: Any) -> tuple[str, ...] | None:
 def factory_of(module: str, name: str, importer: Callable[[str], ModuleType]) -> Callable[..., Any] | None:
     """What makes the env of `pettingzoo:ID` or `module:function`; None if the name is for `gym.make`."""
     if module == "pettingzoo":
-        pettingzoo = require("pettingzoo", "pettingzoo", "a pettingzoo: id")
-        return functools.partial(pettingzoo.make, "parallel", name)
+        return functools.partial(_make_game, require("pettingzoo", "pettingzoo", "a pettingzoo: id"), name)
     factory = getattr(importer(module), name, None) if module else None
+    if isinstance(factory, ModuleType):  # PettingZoo has a module for each game
+        factory = getattr(factory, "parallel_env", getattr(factory, "env", None))
     return factory if callable(factory) and name not in gym.registry else None
+
+
+def _make_game(pettingzoo: Any, name: str, /, **kwargs: Any) -> Any:
+    """In its parallel form if it has one, which takes fewer decisions; otherwise by turns."""
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    for form in ("parallel", "aec"):
+        try:
+            spec = pettingzoo.spec(form, name)
+        except PettingZooRegistryError:
+            continue
+        return pettingzoo.make(form, spec, **kwargs)
+    known = dict.fromkeys([*pettingzoo.aec_registry, *pettingzoo.parallel_registry])
+    raise UsageError(f"PettingZoo has no game {name!r}; {did_you_mean(name, known)}")
 
 
 def import_envpool() -> Any:
@@ -78,6 +93,8 @@ def _make(env: Any) -> Any:
         made = _from_id(env) if isinstance(env, str) else env()
     except MissingExtraError:
         raise
+    except UsageError as error:
+        raise UsageError(f"cannot make the env {env!r}: {error}") from error
     except Exception as error:  # it runs the env's own code
         name = env.rpartition(":")[2] if isinstance(env, str) else None
         if name is not None and isinstance(error, gym.error.UnregisteredEnv) and name not in gym.registry:
@@ -105,5 +122,8 @@ def _space(env: Any, name: str, given: object) -> Space | None:
     if given is not None:
         raise UsageError(f"{name}: got a {type(given).__name__}; give a gymnasium space, such as Discrete(3)")
     if callable(found):
-        raise UsageError(f"env: it has spaces for each of its agents; pass {name}=env.{name}(agent) instead")
+        each = [found(agent) for agent in getattr(env, "possible_agents", ())]
+        if each and all(space == each[0] for space in each):
+            return _space(None, name, each[0])
+        raise UsageError(f"env: its agents differ in their spaces; choose with {name}=env.{name}(agent)")
     raise UsageError(f"env: a {type(env).__name__} has no gymnasium {name}; give an env, an id or the spaces")

@@ -15,7 +15,7 @@ from policyrunner.agents.errors import DecisionError
 from policyrunner.agents.spaces import Space, assemble, branches, brief, leaves, paths, shape_of, starts
 from policyrunner.envs.baselines.base import IGNORE_MASKS, BaselinePlayer
 from policyrunner.envs.baselines.repeats import Call, RepeatCheck
-from policyrunner.envs.batches import Batch, Flags, allocate, members
+from policyrunner.envs.batches import Batch, Flags, allocate, members, own_copy
 from policyrunner.envs.errors import FAILURES, explain
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import UsageError, warn
@@ -96,7 +96,7 @@ class FunctionPlayer(BaselinePlayer):
             named["rng"] = self._noise.stream_of(id)
         before = copy.deepcopy((obs, named)) if self._check and self._check.wants_more else None
         try:
-            action = self.function(obs.copy() if isinstance(obs, np.ndarray) else _copy(obs), **named)
+            action = self.function(own_copy(obs), **named)
         except FAILURES as error:
             raise DecisionError(
                 self.name, [id], f"the function {self.name} failed with {explain(error)}"
@@ -130,6 +130,8 @@ class _Entry:
         self._usual = range(0)  # the members of a Discrete, which take the quick way
         if isinstance(space, spaces.Discrete):
             self._usual = range(int(space.start), int(space.start) + int(space.n))
+        elif isinstance(space, spaces.Box):
+            self._limits = np.nan_to_num(space.low), np.nan_to_num(space.high)
         self._first = first
 
     def allocate(self, rows: int) -> Batch:
@@ -150,15 +152,7 @@ class _Entry:
             return value, None
         array = self._numbers(value)
         if isinstance(box := self.space, spaces.Box):
-            inside = np.minimum(np.maximum(array, box.low), box.high)
-            if (
-                array.dtype.itemsize > 4
-                and box.dtype.kind == "f"
-                and abs(inside).max() > np.finfo(box.dtype).max
-            ):
-                raise _Unfit(f"{self._which} is too large for {box.dtype}; return a smaller number")
-            # A bound in double precision rounds to the bound that the space holds.
-            return inside, (abs(array - inside) > 1e-7 * abs(inside)).ravel()
+            return self._clipped(box, array)
         choices = array.ravel().astype(np.float64) - self._starts
         if ((choices < 0) | (choices >= self._counts)).any():
             raise self._outside()
@@ -168,6 +162,15 @@ class _Entry:
                 f"that is true, or ignore masks with {IGNORE_MASKS}"
             )
         return array, None
+
+    def _clipped(self, box: spaces.Box, array: Array) -> tuple[Array, Flags]:
+        low, high = self._limits
+        if 1 not in (beyond := np.ravel((array < low) | (array > high))).tobytes():  # far quicker than `any`
+            return array, beyond
+        inside = np.minimum(np.maximum(array, box.low), box.high)
+        if ((inside < low) | (inside > high)).any():
+            raise _Unfit(f"{self._which} is too large for {box.dtype}; return a smaller number")
+        return inside, np.ravel(abs(array - inside) > 1e-7 * abs(inside))  # 0.7 is no more than a float32 0.7
 
     def _numbers(self, value: Any) -> Array:
         try:
@@ -232,13 +235,6 @@ def _wanted_by(function: Callable[..., Any], name: str) -> tuple[str, ...]:
             "and need nothing else but `mask` and `rng`, by those names"
         ) from None
     return wanted
-
-
-def _copy(obs: Any) -> Any:
-    """As `deepcopy`, which is slow for the usual dict of arrays."""
-    if type(obs) is dict:
-        return {key: _copy(part) for key, part in obs.items()}
-    return obs.copy() if isinstance(obs, np.ndarray | np.generic) else copy.deepcopy(obs)
 
 
 def _shown(value: Any) -> str:

@@ -1,6 +1,7 @@
 """What the rollout loop asks of envs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,6 +85,10 @@ class Lanes(ABC):
     def agent_returns(self, lane: int) -> dict[str, float] | None:
         """What each agent has earned in a lane's episode, where an env has several."""
         return None
+
+    def waiting(self, lane: Any) -> Collection[Any]:
+        """The agents that are in a lane's game even while they are shown nothing, where they take turns."""
+        return ()
 
     @abstractmethod
     def envs(self) -> list[Any]:

@@ -11,7 +11,7 @@ from policyrunner.envs import masks
 from policyrunner.envs.batches import Batch
 from policyrunner.envs.errors import env_code
 from policyrunner.envs.lanes.base import LaneError, Outcome, in_lane
-from policyrunner.envs.lanes.single import LaneEnvs, SeparateLanes
+from policyrunner.envs.lanes.single import LaneEnvs, SeparateLanes, reset_env
 
 
 def is_parallel(env: Any) -> bool:
@@ -48,8 +48,8 @@ class ParallelLanes(SeparateLanes):
     def agent_returns(self, lane: int) -> dict[str, float]:
         return self._returns[lane]
 
-    def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
-        self.obs[lane], self._masks[lane] = views(env, obs, info)
+    def _begin(self, lane: int, env: Any, seed: int) -> None:
+        self.obs[lane], self._masks[lane] = views(env, *reset_env(env, seed))
         self._returns[lane] = dict.fromkeys(map(str, env.possible_agents), 0.0)
 
     def _step(self, lane: int, actions: dict[Any, Any]) -> tuple[float, bool, bool]:

@@ -84,16 +84,20 @@ class SeparateLanes(Lanes):
     def _reset(self, lanes: list[int], seeds: list[int]) -> None:
         for lane, seed in zip(lanes, seeds, strict=True):
             with in_lane(lane):
-                env = self._envs.get(lane)
-                with env_code("the env's reset"):
-                    result = env.reset(seed=seed)
-                if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                    raise EnvError("the env's reset must return (observation, info), as in gymnasium")
-                self._begin(lane, env, *result)
+                self._begin(lane, self._envs.get(lane), seed)
 
     @abstractmethod
-    def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
-        """Take in what a reset gave."""
+    def _begin(self, lane: int, env: Any, seed: int) -> None:
+        """Reset a lane's env, and take in what it shows."""
+
+
+def reset_env(env: Any, seed: int) -> tuple[Any, dict[Any, Any]]:
+    """The observation and the info of a reset."""
+    with env_code("the env's reset"):
+        result = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise EnvError("the env's reset must return (observation, info), as in gymnasium")
+    return result
 
 
 class SingleLanes(SeparateLanes):
@@ -145,7 +149,8 @@ class SingleLanes(SeparateLanes):
             return Outcome(rewards, terminated, truncated)
         return Outcome(rewards[self.rows], terminated[self.rows], truncated[self.rows])
 
-    def _begin(self, lane: int, env: Any, obs: Any, info: dict[Any, Any]) -> None:
+    def _begin(self, lane: int, env: Any, seed: int) -> None:
+        obs, info = reset_env(env, seed)
         self._check_fit(obs)
         self._rows[lane] = obs
         if self._masked:

@@ -10,6 +10,7 @@ from policyrunner.agents.spaces import Path, Space, leaves, mask_size, paths
 from policyrunner.envs.batches import Flags
 from policyrunner.envs.episodes import Step
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.wrappers.single_agent import one_agent_remedy
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import UsageError
 
@@ -35,7 +36,7 @@ class Recorder:
         if source.agent_spaces is not None:
             raise UsageError(
                 f"{source.name}: a recording holds one agent's steps; "
-                "wrap the env in SingleAgentEnv, or keep the steps that pr.rollout yields"
+                f"keep the steps that pr.rollout yields, or {one_agent_remedy(source)}"
             )
         self._observed, self._acted = source.observation_space, source.action_space
         self._unmasked = np.ones(mask_size(source.action_space), bool)

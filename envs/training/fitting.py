@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 
 from policyrunner.agents import checks
 from policyrunner.agents.acting.config import policy_for
+from policyrunner.agents.contract import SPACES
 from policyrunner.agents.contract.settings import own_contract
 from policyrunner.agents.export import packing
 from policyrunner.envs.options import RunOptions
+from policyrunner.envs.players import Spaces
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.training import source_if_any
 from policyrunner.envs.training.declared import declared_by
@@ -26,7 +29,30 @@ def check(policy: ModelLike, env: Any = None, **arguments: Any) -> checks.CheckR
     if _follows_checkpoint(loaded, env, arguments):
         env = source_if_any(loaded, env, RunOptions(contract=arguments.get("contract")), notes.append)
     notes += env.training_notes if isinstance(env, EnvSource) else []
+    is_open = all(arguments.get(name) is None for name in SPACES)
+    if is_open and isinstance(env, EnvSource) and env.agent_spaces:
+        return _check_seats(loaded, env.agent_spaces, notes, arguments)
     return dataclasses.replace(checks.check(loaded, env, **arguments), notes=notes)
+
+
+def _check_seats(
+    policy: Policy, spaces: Mapping[Any, Spaces], notes: list[str], arguments: dict[str, Any]
+) -> checks.CheckReport:
+    """The report for the first agents of a game that the model fits, or else for the very first."""
+    seats: list[tuple[Spaces, checks.CheckReport]] = []
+    for pair in (listed := list(spaces.values())):
+        if not any(pair == other for other, _ in seats):
+            seats.append((pair, checks.check(policy, pair, **arguments)))
+    report = next((found for _, found in seats if found.ok), seats[0][1])
+    if len(seats) > 1:
+        reports = [next(found for other, found in seats if other == each) for each in listed]
+        shown = ", ".join(str(name) for name, each in zip(spaces, reports, strict=True) if each is report)
+        unfit = ", ".join(str(name) for name, each in zip(spaces, reports, strict=True) if not each.ok)
+        notes = [*notes, f"the agents differ in their spaces, and this report is for {shown}"]
+        notes += (
+            [f"it does not fit {unfit}; give them other policies with --agent"] if unfit and report else []
+        )
+    return dataclasses.replace(report, notes=notes)
 
 
 @functools.wraps(packing.pack)

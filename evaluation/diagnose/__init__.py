@@ -18,6 +18,7 @@ from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import source_for
 from policyrunner.envs.training.robots import is_robot, read_once
+from policyrunner.envs.wrappers.single_agent import one_agent_remedy
 from policyrunner.evaluation.compare import Contrast, contrast, contrast_table
 from policyrunner.evaluation.diagnose.hypotheses import ROBOT_CAUSES, Cause, Hypothesis, hypotheses, offered
 from policyrunner.evaluation.diagnose.robots import in_pairs, is_slip, judged, robot_hypotheses
@@ -167,7 +168,7 @@ def diagnose(
     policy = policy if isinstance(policy, Mapping) else policy_for(policy, backend, contract)
     source = source_for(policy, env := read_once(env), options)
     if source.agent_spaces is not None:
-        raise UsageError(f"{source.name} has several agents; wrap it to show one, and diagnose that")
+        raise UsageError(f"{source.name} has several agents; {one_agent_remedy(source)}")
     experiment = _Experiment(policy, source, options, env if is_robot(env) else None)
     try:
         experiment.play_as_given()

@@ -18,6 +18,7 @@ from policyrunner.envs.source import EnvLike
 from policyrunner.envs.training import sources_for
 from policyrunner.envs.wrappers import ActionNoise, HeldFeature, ObservationDelay, ObservationNoise
 from policyrunner.envs.wrappers.perturbations import boxes_of, check_level, half_range
+from policyrunner.envs.wrappers.single_agent import one_agent_remedy
 from policyrunner.evaluation.moments import Moments
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.studies.roles import Perturbed
@@ -76,10 +77,15 @@ class Changes:
         if not (self.noise or self.action_noise or self.delay or self.hold):
             return
         source = job.source
+        if source.agent_spaces:
+            raise UsageError(
+                f"{source.name}: noise, delays and held features need a plain gymnasium env, and this is a "
+                f"game; use only vary, or {one_agent_remedy(source)}"
+            )
         if not source.is_single:
             raise UsageError(
                 f"{source.name}: noise, delays and held features need a plain gymnasium env, and this is a "
-                "vector, a pool or a game; give its id or wrap it in SingleAgentEnv, or use only vary"
+                "vector or a pool; give its id, or use only vary"
             )
         can_shake = bool(boxes_of(source.observation_space))
         if (self.noise or self.hold) and not (can_shake or self.are_usual):

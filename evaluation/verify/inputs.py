@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -13,8 +13,10 @@ from policyrunner.agents.acting.arguments import numbers
 from policyrunner.agents.agent import Agent, AgentState
 from policyrunner.agents.decision import build_decision
 from policyrunner.agents.spaces import paths
+from policyrunner.envs.baselines import Baseline
 from policyrunner.envs.episodes import Step
 from policyrunner.envs.options import RunOptions
+from policyrunner.envs.players import Spaces, Team, agent_for, follows_masks
 from policyrunner.envs.source import EnvSource
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.verify.judge import Judge, NoJudgeError, Row
@@ -23,6 +25,7 @@ from policyrunner.policies.graphs import dims, spec_of
 from policyrunner.policies.graphs.builder import Builder
 from policyrunner.policies.graphs.model import Model
 from policyrunner.policies.policy import Policy
+from policyrunner.policies.readers.baselines import RANDOM
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import ShapeError
 
@@ -42,15 +45,30 @@ class Moment:
 
 
 def from_episodes(agent: Agent, source: EnvSource, count: int, seed: int) -> list[Moment]:
-    """The first steps of as many episodes as it takes, in order."""
+    """The first steps of as many episodes as it takes, in order. In a game, those of the agent's seats."""
     steps: list[Step] = []
+    player = agent if source.agent_spaces is None else _seated(agent, source.agent_spaces)
     options = RunOptions(episodes=count, seed=seed, lanes=1, max_steps=min(count, _STEPS_PER_EPISODE))
-    with contextlib.closing(Job(agent, source, options, [steps.append]).play(options.seeds)) as episodes:
+    with contextlib.closing(Job(player, source, options, [steps.append]).play(options.seeds)) as episodes:
         for _ in episodes:
             if len(steps) >= count:
                 break
     steps.sort(key=lambda step: step.seed)  # a ready-made vector env plays several at once
-    return [Moment(step.obs, step.mask, step.index == 0) for step in steps[:count]]
+    if not isinstance(player, Team):
+        return [Moment(step.obs, step.mask, step.index == 0) for step in steps[:count]]
+    by_seat: dict[tuple[int, Any], list[Moment]] = {}
+    for step in steps:
+        for name in (name for name in step.obs if player.agents[name] is agent):
+            mask, own = cast(Any, step.mask)[name], by_seat.setdefault((step.seed, name), [])
+            own.append(Moment(step.obs[name], mask if follows_masks(agent) else None, not own))
+    return [moment for own in by_seat.values() for moment in own][:count]
+
+
+def _seated(agent: Agent, spaces: Mapping[Any, Spaces]) -> Team:
+    """It was fitted to the first agent's spaces. Those with other spaces play at random."""
+    first = next(iter(spaces.values()))
+    chance = Baseline.named(RANDOM)
+    return Team({name: agent if own == first else agent_for(chance, own) for name, own in spaces.items()})
 
 
 def replay(agent: Agent, moments: Sequence[Moment]) -> Iterator[tuple[AgentState, Any]]:

@@ -66,12 +66,6 @@ def test_long_lists_and_numbers_are_shown_briefly():
     assert 'model=["a", "b", "c", ... 9 in all]' in shown
 
 
-def test_an_env_of_several_agents_is_told_to_pick_one():
-    pytest.importorskip("pettingzoo")
-    with pytest.raises(pr.PolicyRunnerError, match="spaces for each of its agents"):
-        pr.check(CARTPOLE, "pettingzoo:classic/rps-v2")
-
-
 def test_what_an_agent_would_refuse_is_not_ok():
     assert (
         "no distribution" in pr.check(mlp(3, 1), (free(3), Box(-1, 1, (1,))), deterministic=False).problems[0]

@@ -85,10 +85,12 @@ def test_sampling_agents_draw_apart_and_repeat_for_any_lanes():
     assert len(set(one.agent_returns["player_0"])) > 1  # with one stream for both, every round is a draw
 
 
-def test_an_env_of_turns_is_refused():
+def test_a_game_scores_alike_by_turns_and_in_parallel():
     pettingzoo = pytest.importorskip("pettingzoo")
-    with pytest.raises(pr.PolicyRunnerError, match="parallel_env"):
-        pr.evaluate(ROCK, pettingzoo.make("aec", "classic/rps-v2"))
+    team = {"player_0": ROCK, "player_1": "random"}
+    turns, parallel = (pr.evaluate(team, env, 3) for env in (pettingzoo.make("aec", "classic/rps-v2"), RPS))
+    assert (turns.agent_returns, turns.endings) == (parallel.agent_returns, ["truncated"] * 3)
+    assert (turns.lengths.tolist(), turns.provenance["env"]) == ([30] * 3, "rps_v2")
 
 
 def test_one_agents_episode_lasts_from_its_arrival_to_its_leaving():

@@ -107,6 +107,11 @@ def test_a_node_makes_the_env_that_a_checkpoint_declares(connection):
     assert pr.evaluate(model, ray="auto", **options) == pr.evaluate(model, **options)
 
 
+@pytest.mark.parametrize("policy", ["random", lambda obs, rng: rng.integers(2)])
+def test_a_node_plays_a_baseline(connection, policy):
+    assert pr.evaluate(policy, "CartPole-v1", 4, ray="auto") == pr.evaluate(policy, "CartPole-v1", 4)
+
+
 def test_eval_plays_on_both_nodes(connection, tmp_path):
     pair = Pair(tmp_path)
     arguments = ["eval", tmp_path / "a.onnx", "--env", toy.ID, "--env-kwarg", f"faults={pair.faults}"]
