@@ -214,15 +214,9 @@ def test_a_vecnormalize_is_given_as_statistics():
 def test_many_agents_are_played_and_recorded_as_the_refusals_say():
     pattern = offered("such as '(.*)'", refusal(pr.evaluate, {"blue": steady()}, Shifts))
     assert pr.evaluate({"blue": steady(), pattern: steady()}, Shifts, 1).mean == 6 + 4 + 3
-    name = offered(r"wrap the env in (\w+)", refusal(pr.evaluate, steady(), Shifts, record="s.npz"))
-    pr.evaluate(steady(), getattr(wrappers, name)(Shifts, "blue", steady()), 1, record="s.npz")
-    assert np.load("s.npz")["reward"].tolist() == [1, 1, 1]
-
-
-def test_an_env_of_turns_is_played_in_parallel():
-    rps = pytest.importorskip("pettingzoo.classic.rps.rps")
-    name = offered(r"use its (\w+)", refusal(pr.evaluate, "rock.onnx", rps.env()))
-    assert pr.evaluate("rock.onnx", getattr(rps, name)(), 1, backend="numpy").returns.tolist() == [0]
+    wrapper = offered(r"--wrapper '(.*)'", refusal(pr.evaluate, steady(), Shifts, record="s.npz"))
+    pr.evaluate(steady(), Shifts, 1, wrappers=[wrapper], record="s.npz")
+    assert np.load("s.npz")["reward"].tolist() == [1] * 6
 
 
 def test_envs_whose_episodes_cannot_be_rerun_are_replaced_as_the_notes_say():

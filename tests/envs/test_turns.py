@@ -262,9 +262,9 @@ def test_one_agent_earns_what_it_does_in_a_plain_loop(name):
 def test_one_seat_of_a_board_game_is_a_proper_gymnasium_env():
     env = SingleAgentEnv(TICTACTOE, "player_2", "random")
     assert env.reset(seed=0)[0]["observation"].sum(axis=(0, 1)).tolist() == [0, 1]
-    move = env.reset(seed=0)[0]["action_mask"].argmax()
-    assert repr(copy.deepcopy(env).step(move)) == repr(env.step(move))
-    check_env(SingleAgentEnv(Scramble, "a", "random"), skip_render_check=True)
+    check_env(toy := SingleAgentEnv(Scramble, "a", "random"), skip_render_check=True)
+    toy.reset(seed=0)
+    assert repr(copy.deepcopy(toy).step([1])) == repr(toy.step([1]))
     assert set(pr.evaluate(search, env, 6).returns) - {0} == {1}
     assert env.step(env.reset(seed=0)[0]["action_mask"].argmin())[1:3] == (-1, True)  # an illegal move loses
     with pytest.raises(gym.error.ResetNeeded):
