@@ -6,6 +6,7 @@ episodes finish, nor those that an earlier sweep has stored, can change the outc
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,9 +14,27 @@ from policyrunner.evaluation.statistics.race import looks, survivors
 from policyrunner.evaluation.studies.roles import Dropped
 from policyrunner.evaluation.studies.store import Entry, Store
 
+Play: TypeAlias = Callable[[list[tuple[Entry, range]]], object]
 
-def race(store: Store, entries: Sequence[Entry], play: Callable[[list[tuple[Entry, range]]], object]) -> None:
-    """Play the rounds in every env. An entry that leaves is marked, and keeps the episodes that it played."""
+
+def race(store: Store, entries: Sequence[Entry], play: Play) -> None:
+    """Play the race in every env. An entry that leaves is marked, and keeps the episodes that it played.
+
+    One that fails cannot win, and so may not beat others. The stored rounds are then judged anew without it.
+    """
+    asked = [entry.episodes for entry in entries]
+    while sound := [entry for entry in entries if not entry.failure]:
+        _play_rounds(store, sound, play)
+        play([(entry, entry.seeds) for entry in sound])
+        if not any(entry.failure for entry in sound):
+            return
+        for entry, episodes in zip(entries, asked, strict=True):
+            if entry.role:
+                entry.episodes, entry.role = episodes, None
+                store.update(entry)
+
+
+def _play_rounds(store: Store, entries: Sequence[Entry], play: Play) -> None:
     by_env: dict[str, list[Entry]] = {}
     for entry in entries:
         by_env.setdefault(entry.env, []).append(entry)

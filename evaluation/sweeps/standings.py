@@ -119,7 +119,7 @@ def winners(store: Store, scores: Iterable[Score]) -> list[Winner]:
     """The winner of each env in which one plan has several candidates."""
     found = []
     for best, *others in ranked(scores).values():
-        if others and not best.dropped:  # all that a race kept may have failed later
+        if others and not best.dropped:  # a race that was cut off may have no other complete ones
             fresh = score(store, best.entry, best.entry.fresh_seeds)
             rescored = fresh if fresh.played and fresh.complete else None
             tied = sum(other.mean == best.mean and not other.dropped for other in others)

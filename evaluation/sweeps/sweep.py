@@ -52,7 +52,8 @@ def sweep(
         play = functools.partial(runner.play, executor, progress=progress)
         if stated.race:
             race(store, entries, play)
-        play([(entry, entry.seeds) for entry in entries])
+        else:
+            play([(entry, entry.seeds) for entry in entries])
         scores = [score(store, entry, entry.seeds) for entry in entries]
         best = [winner.selection.entry for winner in winners(store, scores)]
         play([(entry, entry.fresh_seeds) for entry in best])

@@ -75,3 +75,27 @@ def test_the_report_says_who_left_and_who_cannot_be_told_from_the_winner(raced, 
     assert page.count("dropped from the race") == 18
     assert 'Cannot be told from the winner: <span title="18.onnx (numpy)">' in page
     assert "unfinished, with" not in page
+
+
+class Fragile(toy.Toy):
+    def step(self, action):
+        if action[0] > 50 and self.episode == 30:
+            raise RuntimeError("too strong")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_leader_that_fails_late_has_beaten_nobody(workers, tmp_path):
+    def decided(standings):
+        return [each.to_dict() for each in (*standings.scores[:7], *standings.winners)]
+
+    for number in range(7):
+        checkpoint(tmp_path / f"{number}.onnx", number)
+    plan = write_plan(tmp_path, envs=f"{__name__}:Fragile", episodes=40, race=True)
+    without = pr.sweep(plan, database=tmp_path / "without.sqlite")
+    checkpoint(tmp_path / "strong.onnx", 60)
+    for _ in ("begun", "resumed"):
+        standings = pr.sweep(plan, workers=workers)
+        assert [entry.model for entry in standings.failures] == ["strong.onnx"]
+        assert decided(standings) == decided(without)
+    assert standings.winners[0].selection.entry.model == "6.onnx"
