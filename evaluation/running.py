@@ -227,6 +227,11 @@ class Executor:
     run: Callable[[Iterable[Task]], Generator[Outcome, None, None]]
     size: int
 
+    @property
+    def is_here(self) -> bool:
+        """Whether it plays in this process."""
+        return self.run is _run_here
+
 
 @contextlib.contextmanager
 def open_executor(workers: int, options: RunOptions) -> Iterator[Executor]:

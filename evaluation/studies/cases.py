@@ -1,6 +1,5 @@
 """A study of jobs that are ready in this process, as `compare`, `robustness` and `tournament` make them."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from policyrunner.evaluation.running import Job, choose_workers, open_executor, 
 from policyrunner.evaluation.studies.fingerprints import KnownEnv, digest, job_digest
 from policyrunner.evaluation.studies.roles import Role
 from policyrunner.evaluation.studies.runner import Runner
-from policyrunner.evaluation.studies.store import Entry, Store
+from policyrunner.evaluation.studies.store import LAST_FIRST_SEED, Entry, Store
 from policyrunner.policies.support.files import PathLike, check_output
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError
 
@@ -66,6 +65,11 @@ def check_database(database: PathLike | None, jobs: Iterable[Job]) -> Path | Non
                 f"{job.source.name}: episodes in a ready-made env cannot be resumed; "
                 "give an id or a function that makes one env, or drop the database"
             )
+        if job.options.seed > LAST_FIRST_SEED:
+            raise UsageError(
+                f"seed is {job.options.seed}, but a database takes none above {LAST_FIRST_SEED}; "
+                "use a smaller one"
+            )
     return check_output(database, [file for job in jobs for file in files_of(job.agent)])
 
 
@@ -73,17 +77,14 @@ def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | 
     """The result of each case. Those with one job share its episodes. The first failure is raised."""
     jobs = list(dict.fromkeys(case.job for case in cases))
     path = check_database(database, jobs)
-    known = functools.cache(lambda source: KnownEnv.of(source, options))
-    prints = {job: job_digest(job, known(job.source)) if path else str(n) for n, job in enumerate(jobs)}
+    prints = _fingerprints(jobs) if path else {job: str(number) for number, job in enumerate(jobs)}
     for case in cases:
         case.entry.fingerprint = prints[case.job]
         case.job.source.wrapper_check.warn(case.job.source.wrapper_check.changes)
     with Store(path, create=True) as store:
         entries = [case.entry for case in cases]
-        seen = {
-            entry.fingerprint: entry.notes for entry in store.entries()
-        }  # of the episodes that are stored
-        for entry in entries:
+        seen = {entry.fingerprint: entry.notes for entry in store.entries()}
+        for entry in entries:  # what the stored episodes showed still holds
             entry.notes = list(dict.fromkeys([*entry.notes, *seen.get(entry.fingerprint, ())]))
         store.replace_entries({entry.plan for entry in entries}, entries)
         runner = Runner(store, cases, strict=True)
@@ -96,6 +97,13 @@ def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | 
         results = [_result(runner, store, entry) for entry in entries]
     warn_of_absent_info(cases[0].job, results[0])
     return results
+
+
+def _fingerprints(jobs: Sequence[Job]) -> dict[Job, str]:
+    """Each env is known by the options that made it, which may differ from job to job."""
+    made = {job.source: job.options for job in jobs}
+    envs = {source: KnownEnv.of(source, options) for source, options in made.items()}
+    return {job: job_digest(job, envs[job.source]) for job in jobs}
 
 
 def _play(
@@ -118,7 +126,7 @@ def _play(
     except EpisodeError as error:
         runner.fail(first, error)
     with open_executor(workers, options) as executor:
-        runner.play(executor, wanted, options.progress, options.lanes)
+        runner.play(executor, wanted, options.progress, options.lanes, whole=executor.is_here)
 
 
 def _result(runner: Runner, store: Store, entry: Entry) -> Result:

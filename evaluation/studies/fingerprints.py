@@ -12,6 +12,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +30,7 @@ from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.versions import versions
 from policyrunner.tensors.errors import FileError, warn
 
+_WRITTEN = ".log"  # how the names of files end that an env writes to, and so changes
 _loaded: dict[str, tuple[object, str | None]] = {}  # by module: its spec, which a reload replaces, and hash
 
 
@@ -53,7 +55,7 @@ class KnownEnv:
         registered = getattr(spec, "kwargs", None), source.step_limit  # an id can be registered anew
         code = {name: _code_hash(sys.modules[name]) for name in sorted(names & sys.modules.keys())}
         arguments = [options.env_kwargs, registered, [(call.args, call.kwargs) for call in named]]
-        files = [_file_hash(text) for text in sorted(set(_texts(arguments))) if not text.endswith(".log")]
+        files = [_file_hash(text) for text in sorted(set(_texts(arguments))) if not text.endswith(_WRITTEN)]
         packages = {name: release for name, release in versions(code).items() if name != "python"}
         stepping = options.max_steps, options.reuse_envs, sorted(options.info_keys)
         made = source.describe() | ({"wrappers": source.training.wrappers} if source.training else {})
@@ -93,7 +95,7 @@ def player_digest(player: Player) -> object:
 
 
 def _object_digest(value: object) -> str:
-    """A function counts with all that it holds. What cannot be pickled is unlike everything."""
+    """A function counts with all it holds, and the files that names. What cannot be pickled is unlike all."""
     pickler = _SteadyPickler(buffer := io.BytesIO())
     try:
         pickler.dump(value)
@@ -101,11 +103,13 @@ def _object_digest(value: object) -> str:
         warn("an env, a wrapper or a player cannot be pickled, so its episodes are stored but never reused")
         return uuid.uuid4().hex
     code = {name: _code_hash(sys.modules[name]) for name in sorted(pickler.modules & sys.modules.keys())}
-    return digest(hashlib.sha256(buffer.getvalue()).hexdigest(), code)
+    # Code counts as above, and a script holds its own name.
+    named = (text for text in sorted(pickler.texts) if not text.endswith((_WRITTEN, ".py")))
+    return digest(hashlib.sha256(buffer.getvalue()).hexdigest(), code, *filter(None, map(_file_hash, named)))
 
 
 class _SteadyPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Writes the same bytes in every process, which are never loaded, and notes the modules that they name.
+    """Writes the same bytes in every process, which are never loaded, and notes their modules and texts.
 
     cloudpickle itself gives a script's classes a random id, and its code a file name and line numbers.
     """
@@ -113,6 +117,12 @@ class _SteadyPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.modules: set[str] = set()
+        self.texts: set[str] = set()
+
+    def persistent_id(self, value: object) -> None:
+        """Unlike `reducer_override`, this is called with strings too."""
+        if isinstance(value, str | PurePath):
+            self.texts.add(str(value))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):

@@ -1,9 +1,10 @@
 """Playing what a database lacks, and storing each episode as it comes."""
 
 import contextlib
+import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
 
@@ -65,13 +66,23 @@ class Runner:
         wanted: Sequence[tuple[Entry, range]],
         progress: bool,
         lanes: int | None = None,
+        *,
+        whole: bool = False,
     ) -> None:
-        """Store an episode for each entry and each of its seeds."""
+        """Store an episode for each entry and each of its seeds.
+
+        With `whole`, an entry is one task. An env that ignores seeds would begin anew with each, and repeat.
+        """
         if not (lacking := self.lacking(wanted)):
             return
+        total = sum(lacking.values())
+
+        def size(left: int) -> int:
+            return sys.maxsize if whole else task_size(left, total, executor.size, lanes)
+
         with (
-            progress_bar(sum(lacking.values()), progress) as advance,
-            contextlib.closing(executor.run(self._tasks(lacking, executor.size, lanes))) as outcomes,
+            progress_bar(total, progress) as advance,
+            contextlib.closing(executor.run(self._tasks(lacking, size))) as outcomes,
         ):
             for task, outcome in outcomes:
                 if isinstance(outcome, Episode):
@@ -86,10 +97,11 @@ class Runner:
         self.played[fingerprint] += 1
         before, self._since = self._since, time.perf_counter()
         self.seconds[fingerprint] += self._since - before
+        env = self._planned[fingerprint][0].entry.env
         for change in episode.changes:
-            self._note(fingerprint, change, topic=change)
+            self._note(fingerprint, change, topic=change, warning=f"{env}: {change}")
         if episode.note:
-            self._note(fingerprint, episode.note, topic="repeating")
+            self._note(fingerprint, episode.note, topic="repeating", warning=episode.note)
 
     def fail(self, fingerprint: str, error: PolicyRunnerError) -> None:
         """Record why a job cannot go on."""
@@ -101,10 +113,8 @@ class Runner:
         if self._strict:
             raise error
 
-    def _tasks(
-        self, lacking: dict[tuple[str, range], int], workers: int, lanes: int | None
-    ) -> Iterator[Task]:
-        left = total = sum(lacking.values())
+    def _tasks(self, lacking: dict[tuple[str, range], int], size_for: Callable[[int], int]) -> Iterator[Task]:
+        left = sum(lacking.values())
         for (fingerprint, seeds), count in lacking.items():
             after = left - count
             try:
@@ -112,7 +122,7 @@ class Runner:
             except PolicyRunnerError as error:
                 self.fail(fingerprint, error)
             while seeds and fingerprint not in self._stopped:
-                size = task_size(left, total, workers, lanes)
+                size = size_for(left)
                 # Asked only now, since another study may be filling the same database.
                 missing, seeds = self._store.missing(fingerprint, seeds[:size]), seeds[size:]
                 left -= len(missing)
@@ -120,12 +130,12 @@ class Runner:
                     yield _Share(job, missing, fingerprint)
             left = after
 
-    def _note(self, fingerprint: str, text: str, *, topic: str) -> None:
+    def _note(self, fingerprint: str, text: str, *, topic: str, warning: str) -> None:
         """On a topic, one note for each entry is enough, and one warning."""
         if fingerprint in (noted := self._noted[topic]):
             return
         if not noted and not any(text in each.entry.notes for each in self._planned[fingerprint]):
-            warn(text)
+            warn(warning)
         noted.add(fingerprint)
         for planned in self._planned[fingerprint]:
             planned.entry.notes = list(dict.fromkeys([*planned.entry.notes, text]))

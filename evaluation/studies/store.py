@@ -30,6 +30,7 @@ from policyrunner.tensors.errors import FileError
 VERSION = 2
 APPLICATION_ID = int.from_bytes(b"PRsw", "big")
 PATIENCE = 60.0  # seconds to wait for another writer
+LAST_FIRST_SEED = 2**63 - 2**31  # leaves room for the episodes, and a winner's
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 CountOrZero = Annotated[int, msgspec.Meta(ge=0, le=10**9)]
@@ -58,7 +59,7 @@ class Entry(msgspec.Struct, kw_only=True):
     method: str
     run: str | None = None
     step: int | None = None
-    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 2**31)]  # room for the episodes, and a winner's
+    seed: Annotated[int, msgspec.Meta(ge=0, le=LAST_FIRST_SEED)]
     episodes: Count
     rescore: CountOrZero = 0
     fingerprint: str | None = None

@@ -9,13 +9,14 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import policyrunner as pr
 from policyrunner.evaluation.report import write_report
 from policyrunner.evaluation.report.studies import read_studies
 from tests.evaluation.games import Duel, fighter
-from tests.evaluation.sweeps.plans import ENVIRONMENT, checkpoint, select, write_plan
+from tests.evaluation.sweeps.plans import ENVIRONMENT, ROOT, checkpoint, select, write_plan
 from tests.evaluation.toys import Echo, echo
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
@@ -75,6 +76,57 @@ def test_what_a_factory_holds_is_part_of_its_fingerprint(tmp_path):
     assert mean(0) == pr.evaluate(echo(), Echo, 2, env_kwargs={"gain": 0}, backend="numpy").mean
     mean(1)
     assert stored(tmp_path / "db") == 4
+
+
+@pytest.mark.parametrize("way", ["held", "varied"])
+def test_so_is_a_file_that_is_named(way, tmp_path):
+    file = tmp_path / "gain.txt"
+
+    def make(path=None):
+        return Echo(gain=float(Path(path or file).read_text()))
+
+    (tmp_path / "other.txt").write_text("1")
+    changes = {"delay": 0} if way == "held" else {"vary": {"path": [str(tmp_path / "other.txt")]}}
+    ask = functools.partial(pr.robustness, echo(), make, 2, backend="numpy", **changes)
+    file.write_text("1")
+    before = ask(database=tmp_path / "db").conditions[0].mean
+    (file if way == "held" else tmp_path / "other.txt").write_text("0")
+    assert ask(database=tmp_path / "db").conditions[0].mean == ask().conditions[0].mean != before
+
+
+def test_each_value_of_a_robots_argument_has_its_own_episodes(tmp_path):
+    pytest.importorskip("mujoco")
+    policy, mjcf, settings = (ROOT / f"examples/robot/pup.{kind}" for kind in ("onnx", "xml", "toml"))
+    kwargs = {"settings": settings, "duration": 0.4}
+    options = {"episodes": 1, "backend": "numpy"}
+    found = pr.robustness(
+        policy, mjcf, vary={"friction": [0.01, 0.3]}, env_kwargs=kwargs, database=tmp_path / "db", **options
+    )
+    alone = [pr.evaluate(policy, mjcf, env_kwargs=kwargs | {"friction": x}, **options) for x in (0.01, 0.3)]
+    assert [each.mean for each in found.conditions] == [each.mean for each in alone]
+    assert alone[0].mean != alone[1].mean
+
+
+def test_an_env_that_ignores_seeds_is_not_made_anew_midway():
+    class Unseeded(Echo):
+        def __init__(self):
+            super().__init__()
+            self.np_random = np.random.default_rng(0)
+
+        def reset(self, *, seed=None, options=None):
+            self.episode, self.steps = 0, 9
+            return self.show(), {}
+
+    options = {"episodes": 600, "reuse_envs": True, "lanes": 1, "backend": "numpy"}
+    found = pr.compare(echo(0), echo(), Unseeded, **options).baseline
+    assert found == pr.evaluate(echo(0), Unseeded, **options)
+    assert len(set(found.returns)) == 600
+
+
+def test_a_seed_that_a_database_cannot_hold_is_refused_before_it_is_made(tmp_path):
+    with pytest.raises(pr.PolicyRunnerError, match="use a smaller one"):
+        QUESTIONS["compare"](episodes=2, seed=2**63 - 9, backend="numpy", database=tmp_path / "db")
+    assert not (tmp_path / "db").exists()
 
 
 def test_what_cannot_be_told_apart_is_played_again_or_refused(tmp_path):
