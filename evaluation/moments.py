@@ -29,3 +29,8 @@ class Moments:
     def variance(self) -> Any:
         """Of each entry."""
         return self._squares / self._count
+
+    @property
+    def deviation(self) -> Any:
+        """Of each entry."""
+        return np.sqrt(self.variance)

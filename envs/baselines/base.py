@@ -13,7 +13,7 @@ from policyrunner.agents.acting.state import NoiseStreams
 from policyrunner.agents.contract import Mask
 from policyrunner.agents.errors import ContractError, DecisionError
 from policyrunner.agents.inference.names import suggests
-from policyrunner.agents.spaces import Path, Space, branches, leaves, mask_size, paths, size_of
+from policyrunner.agents.spaces import Space, branches, leaves, mask_size, paths, size_of
 from policyrunner.envs.batches import Batch, Flags
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import did_you_mean, warn
@@ -35,9 +35,10 @@ class BaselinePlayer(ABC):
         self._settings = {
             f"mask.{key}": value for key in ("use", "key") if (value := getattr(mask, key)) is not None
         }
-        self._mask_path = (
+        self.mask_key = (
             _mask_entry(name, observations, mask_size(actions), mask.key) if self.takes_mask else None
         )
+        self._mask_path = None if self.mask_key is None else paths(observations)[self.mask_key]
         sizes = [size for leaf in leaves(actions).values() for size in branches(leaf)]
         self._sizes = np.array(sizes, np.int64)
         self._firsts = np.cumsum(self._sizes) - self._sizes  # where each branch begins in a mask
@@ -107,7 +108,7 @@ class BaselinePlayer(ABC):
             )
 
 
-def _mask_entry(player: str, observations: Space, size: int, key: str | None) -> Path | None:
+def _mask_entry(player: str, observations: Space, size: int, key: str | None) -> str | None:
     """The entry of the observation that a model too would take for the mask."""
     sized = [name for name, leaf in leaves(observations).items() if size_of(leaf) == size]
     if key is not None and key not in sized:
@@ -121,7 +122,7 @@ def _mask_entry(player: str, observations: Space, size: int, key: str | None) ->
                 f"{player}: assumed that the observation's entry {key!r} is the action mask; "
                 f"confirm that with --set mask.key={key}, or ignore it with {IGNORE_MASKS}"
             )
-    return None if key is None else paths(observations)[key]
+    return key
 
 
 def _rows(batch: Batch) -> int:

@@ -1,7 +1,8 @@
 """Wrappers that disturb what a policy sees or does, and leave the spaces and the rewards as they are.
 
 Their noise follows from the seed of `reset`, apart from the env's own, and is the same at every level but for
-its size. At level 0 they change no bit. An action mask in the observation always stays true.
+its size. At level 0 they change no bit. An action mask in the observation stays true: the entry
+"action_mask", and where a wrapper takes `mask_key`, the one that it names.
 """
 
 import copy
@@ -108,8 +109,11 @@ class ActionNoise(_Perturbation):
     >>> ActionNoise(gym.make("CartPole-v1"), 0.1)  # doctest: +SKIP
     """
 
-    def __init__(self, env: gym.Env[Any, Any], level: float, spread: Spread | None = None) -> None:
-        super().__init__(env, level=level, spread=spread)
+    def __init__(
+        self, env: gym.Env[Any, Any], level: float, spread: Spread | None = None, mask_key: str | None = None
+    ) -> None:
+        super().__init__(env, level=level, spread=spread, mask_key=mask_key)
+        self._mask_path = _mask_path(env, mask_key)
         space, boxes = env.action_space, boxes_of(env.action_space)
         check_level("level", level, most=1 if mask_size(space) else math.inf)
         if spread is None and not all(map(has_bounds, boxes.values())):
@@ -130,6 +134,8 @@ class ActionNoise(_Perturbation):
     def _show(self, obs: Any, info: Info) -> Any:
         if self._choices:
             self._mask = masks.find(obs, info, self._mask_method)
+            if self._mask is None and self._mask_path is not None:
+                self._mask = np.ravel(entry(obs, self._mask_path)) != 0
         return obs
 
     def _act(self, action: Any) -> Any:
@@ -158,8 +164,9 @@ class ObservationDelay(_Perturbation):
     >>> ObservationDelay(gym.make("CartPole-v1"), 2)  # doctest: +SKIP
     """
 
-    def __init__(self, env: gym.Env[Any, Any], steps: int) -> None:
-        super().__init__(env, steps=steps)
+    def __init__(self, env: gym.Env[Any, Any], steps: int, mask_key: str | None = None) -> None:
+        super().__init__(env, steps=steps, mask_key=mask_key)
+        self._mask_path = _mask_path(env, mask_key)
         check_count("steps", steps, least=0)
         self._past: deque[Any] = deque(maxlen=int(steps) + 1)
 
@@ -169,6 +176,8 @@ class ObservationDelay(_Perturbation):
     def _show(self, obs: Any, info: Info) -> Any:
         self._past.append(copy.deepcopy(obs))  # an env may write into its arrays again
         old = copy.deepcopy(self._past[0])
+        if self._mask_path is not None:
+            old = _replaced(old, self._mask_path, entry(obs, self._mask_path))
         return {**old, masks.KEY: obs[masks.KEY]} if isinstance(obs, Mapping) and masks.KEY in obs else old
 
 
@@ -198,9 +207,10 @@ class HeldFeature(_Perturbation):
         return _replaced(obs, self._path, held)
 
 
-def boxes_of(space: Space) -> dict[str, Box]:
-    """The leaves that can take noise, by key."""
-    return {key: leaf for key, leaf in leaves(space).items() if isinstance(leaf, Box) and key != masks.KEY}
+def boxes_of(space: Space, mask_key: str | None = None) -> dict[str, Box]:
+    """The leaves that can take noise, by key. An action mask is none of them."""
+    boxes = {key: leaf for key, leaf in leaves(space).items() if isinstance(leaf, Box) and key != mask_key}
+    return {key: box for key, box in boxes.items() if key.partition(".")[0] != masks.KEY}
 
 
 def half_range(box: Box) -> Array:
@@ -217,16 +227,20 @@ def check_level(name: str, level: Any, most: float = math.inf) -> None:
 
 
 def _box(key: str, boxes: Mapping[str, Box]) -> Box:
+    if not boxes:
+        raise UsageError("the space has no Box; only those take noise or can be held")
     if key not in boxes:
-        remedy = (
-            did_you_mean(str(key), boxes)
-            if boxes.keys() - {""}
-            else "it has no keys"
-            if boxes
-            else "it has none"
-        )
+        remedy = "it is one Box, so leave the key out" if "" in boxes else did_you_mean(str(key), boxes)
         raise UsageError(f"the space has no Box with the key {key!r}; {remedy}")
     return boxes[key]
+
+
+def _mask_path(env: gym.Env[Any, Any], key: str | None) -> Path | None:
+    if key is None:
+        return None
+    if key not in (found := paths(env.observation_space)):
+        raise UsageError(f"mask_key: the observation has no entry {key!r}; {did_you_mean(str(key), found)}")
+    return found[key]
 
 
 def _spreads(spread: Spread, boxes: Mapping[str, Box]) -> dict[str, Array]:

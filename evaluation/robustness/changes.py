@@ -4,17 +4,19 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box
 from typing_extensions import Self
 
-from policyrunner.agents.spaces import Space, brief, has_bounds, mask_size, paths
+from policyrunner.agents.agent import Agent
+from policyrunner.agents.spaces import brief, has_bounds, mask_size, paths
 from policyrunner.envs.episodes import plain
 from policyrunner.envs.errors import check_count
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.source import EnvLike
+from policyrunner.envs.players import Player, Team
+from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import sources_for
 from policyrunner.envs.wrappers import ActionNoise, HeldFeature, ObservationDelay, ObservationNoise
 from policyrunner.envs.wrappers.perturbations import boxes_of, check_level, half_range
@@ -76,44 +78,43 @@ class Changes:
         """The job inside each wrapper. At level 0 it is the job itself, whose episodes are played once."""
         if not (self.noise or self.action_noise or self.delay or self.hold):
             return
-        source = job.source
+        source, mask_key = job.source, _mask_key(job.agent)
+        boxes = boxes_of(source.observation_space, mask_key)
+        self._check_fit(source, boxes)
+        masked = {"mask_key": mask_key} if mask_key else {}
+        features, play = self._features(boxes), _OrdinaryPlay(job, boxes)
+
+        def inside(kind: Callable[..., Any], **arguments: Any) -> Job:
+            return replace(job, source=source.inside(functools.partial(kind, **arguments)))
+
+        for level in self.noise if boxes else ():
+            shaken = inside(ObservationNoise, level=level, spread=play.spreads()) if level else job
+            yield Perturbed("noise", level), shaken
+        for level in self.action_noise:
+            shaky = inside(ActionNoise, level=level, spread=play.action_spreads(), **masked) if level else job
+            yield Perturbed("action_noise", level), shaky
+        for steps in self.delay:
+            late = inside(ObservationDelay, steps=steps, **masked) if steps else job
+            yield Perturbed("delay", steps), late
+        for feature in features:
+            held = inside(HeldFeature, value=play.mean(feature), index=feature.place, key=feature.key)
+            yield Perturbed("hold", feature.name), held
+
+    def _check_fit(self, source: EnvSource, boxes: Mapping[str, Box]) -> None:
+        needs = f"{source.name}: noise, delays and held features need a plain gymnasium env"
         if source.agent_spaces:
-            raise UsageError(
-                f"{source.name}: noise, delays and held features need a plain gymnasium env, and this is a "
-                f"game; use only vary, or {one_agent_remedy(source)}"
-            )
+            raise UsageError(f"{needs}, and this is a game; use only vary, or {one_agent_remedy(source)}")
         if not source.is_single:
-            raise UsageError(
-                f"{source.name}: noise, delays and held features need a plain gymnasium env, and this is a "
-                "vector or a pool; give its id, or use only vary"
-            )
-        can_shake = bool(boxes_of(source.observation_space))
-        if (self.noise or self.hold) and not (can_shake or self.are_usual):
+            raise UsageError(f"{needs}, and this is a vector or a pool; give its id, or use only vary")
+        if (self.noise or self.hold) and not (boxes or self.are_usual):
             raise UsageError(
                 f"{source.name}: noise and held features need a Box in the observation, which is "
                 f"{brief(source.observation_space)}; use action noise or a delay"
             )
         for level in self.action_noise if mask_size(source.action_space) else ():
             check_level("a level of action_noise", level, most=1)
-        features, play = self._features(source.observation_space), _OrdinaryPlay(job)
 
-        def inside(kind: Callable[..., Any], **arguments: Any) -> Job:
-            return replace(job, source=source.inside(functools.partial(kind, **arguments)))
-
-        for level in self.noise if can_shake else ():
-            shaken = inside(ObservationNoise, level=level, spread=play.spreads()) if level else job
-            yield Perturbed("noise", level), shaken
-        for level in self.action_noise:
-            shaken = inside(ActionNoise, level=level, spread=play.action_spreads()) if level else job
-            yield Perturbed("action_noise", level), shaken
-        for steps in self.delay:
-            yield Perturbed("delay", steps), inside(ObservationDelay, steps=steps) if steps else job
-        for feature in features:
-            held = inside(HeldFeature, value=play.mean(feature), index=feature.place, key=feature.key)
-            yield Perturbed("hold", feature.name), held
-
-    def _features(self, space: Space) -> list[_Feature]:
-        boxes = boxes_of(space)
+    def _features(self, boxes: Mapping[str, Box]) -> list[_Feature]:
         whole = [_Feature(key) for key in boxes]
         single = [  # an image is held whole or not at all
             _Feature(key, place)
@@ -153,44 +154,44 @@ def varied_jobs(
 class _OrdinaryPlay:
     """What a policy sees and does in its first episodes, which are played when that is first asked."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, job: Job, observed: Iterable[str]) -> None:
+        self._job, seen, done = job, job.source.observation_space, job.source.action_space
+        self._observations = {key: Moments(paths(seen)[key], "obs") for key in observed}
+        self._actions = {key: Moments(paths(done)[key], "action") for key in boxes_of(done)}
+        self._is_played = False
 
     def spreads(self) -> Any:
-        return _spelt({key: np.sqrt(each.variance) for key, each in self._moments["obs"].items()})
+        self._play()
+        return _spelt({key: each.deviation for key, each in self._observations.items()})
 
     def action_spreads(self) -> Any:
         """Half the range of each Box. One that has none gets its own deviation."""
-        if all(map(has_bounds, (boxes := boxes_of(self._job.source.action_space)).values())):
+        boxes = boxes_of(self._job.source.action_space)
+        halves = {key: half_range(box) for key, box in boxes.items() if has_bounds(box)}
+        if len(halves) == len(boxes):
             return None
-        own = self._moments["action"]
-        return _spelt(
-            {
-                key: half_range(box) if has_bounds(box) else np.sqrt(own[key].variance)
-                for key, box in boxes.items()
-            }
-        )
+        self._play()
+        return _spelt({key: each.deviation for key, each in self._actions.items()} | halves)
 
     def mean(self, feature: _Feature) -> Any:
-        mean = np.asarray(self._moments["obs"][feature.key].mean)
+        self._play()
+        mean = np.asarray(self._observations[feature.key].mean)
         return _spelt({"": mean if feature.place is None else mean.flat[feature.place]})
 
-    @cached_property
-    def _moments(self) -> dict[Literal["obs", "action"], dict[str, Moments]]:
-        job, source = self._job, self._job.source
-        spaces: dict[Literal["obs", "action"], Space] = {
-            "obs": source.observation_space,
-            "action": source.action_space,
-        }
-        found = {
-            of: {key: Moments(paths(space)[key], of) for key in boxes_of(space)}
-            for of, space in spaces.items()
-        }
-        observers = [each for by_key in found.values() for each in by_key.values()]
-        # In one lane the steps come in one order, and so the sums have the same bits for any options.
-        alone = replace(job, observers=observers, options=replace(job.options, lanes=1))
-        list(alone.play(job.options.seeds[:_MEASURED_EPISODES]))
-        return found
+    def _play(self) -> None:
+        if not self._is_played:
+            job, observers = self._job, [*self._observations.values(), *self._actions.values()]
+            # In one lane the steps come in one order, and so the sums have the same bits for any options.
+            alone = replace(job, observers=observers, options=replace(job.options, lanes=1))
+            list(alone.play(job.options.seeds[:_MEASURED_EPISODES]))
+            self._is_played = True
+
+
+def _mask_key(player: Player) -> str | None:
+    """The entry of the observation that a player takes for its action mask."""
+    if isinstance(player, Team):
+        return None
+    return player.contract.mask.key if isinstance(player, Agent) else player.mask_key
 
 
 def _spelt(by_key: Mapping[str, Any]) -> Any:

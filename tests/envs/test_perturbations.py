@@ -152,6 +152,8 @@ def test_gymnasium_accepts_them_and_makes_them_again_from_their_spec(wrap):
         (lambda: ActionNoise(Counter(actions=Box(-np.inf, np.inf, (1,))), 1), "give `spread`"),
         (lambda: ObservationDelay(Counter(), 0.5), "steps is 0.5"),
         (lambda: ObservationDelay(gym.make_vec("CartPole-v1"), 1), "wraps one gymnasium env"),
+        (lambda: ObservationDelay(Counter(NESTED), 1, mask_key="imag"), "did you mean 'image'"),
+        (lambda: HeldFeature(Counter(), 0, key="arm"), "leave the key out"),
         (lambda: HeldFeature(Counter(), 0, index=3), "from 0 to 2"),
         (lambda: HeldFeature(Counter(), np.nan), "finite number"),
     ],

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import scipy.stats
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 
 import policyrunner as pr
 from tests.evaluation.games import Hands, hand
@@ -100,6 +100,34 @@ def test_holding_features_shows_the_one_that_the_policy_reads():
     assert [each.verdict for each in whole.conditions] == ["identical", "worse"]
 
 
+class Strict(Echo):
+    """Allows one choice of three in each step, says which under a name of its own, and takes no other."""
+
+    observation_space = Dict(legal=Box(0, 1, (3,)), state=Box(-9, 9, (1,)))
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = Discrete(3)
+
+    def show(self):
+        return {"legal": np.eye(3, dtype=np.float32)[self.steps % 3], "state": super().show()}
+
+    def step(self, action):
+        assert action == self.steps % 3
+        return super().step([action])
+
+
+@pytest.mark.parametrize("is_model", [True, False])
+def test_a_mask_under_any_name_stays_true(is_model):
+    text = "(float[N, 1] state) => (float[N, 3] logits) { logits = MatMul(state, w) }"
+    policy = model(text, w=np.float32([[1, 2, 3]])) if is_model else "random"
+    changes = {"noise": 5, "action_noise": 1, "delay": 1, "hold": True}
+    found = pr.robustness(policy, Strict, 3, contract="mask.key=legal", backend="numpy", **changes)
+    assert [(each.level, each.verdict) for each in found.conditions] == [
+        (level, "identical") for level in (5, 1, 1, "state[0]")
+    ]
+
+
 def test_the_usual_levels_leave_out_what_an_env_cannot_take():
     def kinds(policy, env):
         found = pr.robustness(policy, env, 2, max_steps=3, backend="numpy")
@@ -141,7 +169,7 @@ def test_a_failure_names_its_condition():
         ({"vary": {"gian": [1]}}, "vary gian=1: .*gian"),
         ({"hold": [1]}, "no feature '1'"),
         ({"policy": []}, "give at least one"),
-        ({"policy": hand("rock"), "env": Hands}, "wrap it in SingleAgentEnv, or use only vary"),
+        ({"policy": hand("rock"), "env": Hands}, "use only vary, or .*SingleAgentEnv"),
         ({"env": lambda: gym.vector.SyncVectorEnv([Echo])}, "need a plain gymnasium env"),
     ],
 )
