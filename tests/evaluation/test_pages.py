@@ -61,11 +61,7 @@ def test_the_report_draws_a_curve_for_each_policy_and_shows_every_study(answers,
         assert len(noise.locator(".legend li").all()) == 2
         line = noise.locator("g", has_text="onerror").locator(".dots").get_attribute("d")
         x, y = zip(*(map(float, dot.split(",")) for dot in line[1:-2].split("h0M")), strict=True)
-        assert (len(x), list(x), list(y)) == (
-            3,
-            sorted(x),
-            sorted(y),
-        )  # more noise lies to the right, and lower
+        assert (len(x), list(x), list(y)) == (3, sorted(x), sorted(y))  # more noise: to the right, and lower
         assert page.locator(".cross tbody tr").first.locator("strong").all_text_contents() == ["0%", "100%"]
         assert page.get_by_text("A cycle, which no ranking can show").count() == 1
         assert page.locator(".comparison .good").text_content() == "better"
@@ -79,16 +75,8 @@ def test_an_answer_makes_a_page_of_its_own(answers, folder):
     answers["robustness"].to_html(folder / "own.html")
     with opened(folder / "own.html") as page:
         assert page.title() == "Robustness in tests.evaluation.toys:Echo"
-        assert page.locator(".conditions .level").all_text_contents() == [
-            "0.5",
-            "0",
-            "0.1",
-            "1",
-            "0",
-            MARKUP,
-            "1",
-            "2",
-        ]
+        levels = ["0.5", "0", "0.1", "1", "0", MARKUP, "1", "2"]
+        assert page.locator(".conditions .level").all_text_contents() == levels
         check(page)
 
 
@@ -108,6 +96,25 @@ def test_in_a_notebook_each_is_styled_and_leaves_the_rest_as_it_was(answers, fol
         )
         assert page.locator("script, button:visible").count() == 0
         check(page)
+
+
+@pytest.mark.parametrize(("theme", "system"), [("dark", "light"), ("light", "dark")])
+def test_a_notebooks_theme_is_followed_and_its_stripes_are_not(theme, system, answers, folder):
+    (notebook := folder / f"{theme}.html").write_text(
+        "<!doctype html><style>.output tbody tr:nth-child(odd) { background: red }"
+        ".output:not(.markdown) td { text-align: right }</style>"
+        f"<body data-jp-theme-light={str(theme == 'light').lower()}>"
+        f"<div class=output>{answers['comparison']._repr_html_()}</div>",
+        encoding="utf-8",
+    )
+    with opened(notebook, color_scheme=system) as page:
+        cell, row = page.locator(".name").first, page.locator("tbody tr").first
+        shown = [
+            part.evaluate("(part, name) => getComputedStyle(part)[name]", name)
+            for part, name in ((cell, "color"), (cell, "textAlign"), (row, "backgroundColor"))
+        ]
+    ink = {"light": "rgb(27, 31, 39)", "dark": "rgb(229, 232, 238)"}[theme]
+    assert shown == [ink, "left", "rgba(0, 0, 0, 0)"]
 
 
 def test_a_result_with_no_episode_or_one_still_shows():
