@@ -3,9 +3,10 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from policyrunner.evaluation.report.replay import replay_command
 from policyrunner.evaluation.result import Result
@@ -48,6 +49,7 @@ class Board:
     """The rows that can be compared, because they played one env with the same settings. Best first."""
 
     name: str
+    settings: str = ""  # in words
     rows: list[Row] = field(default_factory=list)
     winners: list[Winner] = field(default_factory=list)
 
@@ -67,7 +69,8 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
         key = entry.env, json.dumps(settings, sort_keys=True)
         if key not in boards:
             namesakes = sum(name == entry.env for name, _ in boards)
-            boards[key] = Board(f"{entry.env} (settings {namesakes + 1})" if namesakes else entry.env)
+            name = f"{entry.env} (settings {namesakes + 1})" if namesakes else entry.env
+            boards[key] = Board(name, _in_words(entry.provenance))
         return boards[key]
 
     seen = set()
@@ -85,6 +88,14 @@ def read_boards(paths: Sequence[Path]) -> tuple[list[Board], list[Entry]]:
     for board in boards.values():
         board.rows.sort(key=lambda row: (row.dropped, -row.mean))
     return list(boards.values()), problems
+
+
+def _in_words(provenance: Mapping[str, Any]) -> str:
+    """The settings that set a board apart from others of its env. A file may hold anything there."""
+    made = provenance.get("env_settings")
+    stated = dict(made) if isinstance(made, dict) else {}
+    stated |= {key: provenance.get(key) for key in ("max_steps", "side")}
+    return "; ".join(f"{key}: {value}" for key, value in stated.items() if value and key != "name")[:500]
 
 
 def file_names(paths: Sequence[Path]) -> dict[Path, str]:

@@ -27,10 +27,8 @@ def read_studies(files: dict[Path, str]) -> list[tuple[Page, Played]]:
             first = played[0][0]
             key: object = path, first.plan
             if isinstance(first.role, Perturbed):
-                key = (
-                    first.env,
-                    json.dumps([first.provenance.get(each) for each in ("env_settings", "max_steps")]),
-                )
+                settings = [first.provenance.get(each) for each in ("env_settings", "max_steps")]
+                key = first.env, json.dumps(settings)
                 if any(entry.model == first.model for entry, _ in found.get(key, ())):
                     for entry, _ in played:
                         entry.model += f" [{name}]"

@@ -111,6 +111,7 @@ def test_the_command_joins_results_and_databases_but_not_envs_with_other_setting
         "env (settings 2)": [6],
     }
     assert "no episodes" in problem.failure
+    assert (tmp_path / "out.html").read_text(encoding="utf-8").count("Played with max_steps: 3<") == 1
 
 
 def test_plans_that_use_the_same_names_are_not_pooled(tmp_path):
