@@ -76,6 +76,7 @@ DIFFERENCES: dict[str, Draw] = {  # each with a mean of -1
     ),
     "none but for a crash in 1 of 10": lambda rng, n: -10.0 * (rng.random(n) < 0.1),
     "slight, and a crash in 1 of 10": lambda rng, n: rng.normal(0, 0.05, n) - 10 * (rng.random(n) < 0.1),
+    "losses with a long tail (exponential)": lambda rng, n: -rng.exponential(size=n),
 }
 
 
@@ -104,6 +105,11 @@ def _steady_among_crashers(rng: np.random.Generator, entries: int) -> np.ndarray
     return np.r_[rng.normal(90, 1, (1, 100)), 100 * (rng.random((entries - 1, 100)) > 0.1)]
 
 
+def _steady_on_hard_seeds(rng: np.random.Generator) -> np.ndarray:
+    """The same, but the others crash together, so that many of them show no more than one does."""
+    return np.r_[rng.normal(90, 1, (1, 100)), rng.normal(100 * (rng.random(100) > 0.1), 1, (19, 100))]
+
+
 # Returns by entry and seed. No entry is better than the first.
 FIELDS: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
     "2 equals, normal": lambda rng: rng.normal(size=(2, 100)),
@@ -116,15 +122,16 @@ FIELDS: dict[str, Callable[[np.random.Generator], np.ndarray]] = {
     "20 over 3 deviations": lambda rng: rng.normal(_spaced(20, 0, -3), size=(20, 100)),
     "20 over 10 deviations": lambda rng: rng.normal(_spaced(20, 0, -10), size=(20, 100)),
     "20 that succeed from 95% to 10%": lambda rng: 1.0 * (rng.random((20, 100)) < _spaced(20, 0.95, 0.1)),
+    "A steady entry, and 19 that all crash on the same 1 seed in 10": _steady_on_hard_seeds,
 }
 
 
-def raced(returns: np.ndarray) -> np.ndarray:
+def raced(returns: np.ndarray, least_gap: float = 0.0) -> np.ndarray:
     """How many episodes each entry plays."""
     played = np.full(len(returns), total := returns.shape[1])
     for count in race.looks(total):
         racing = np.flatnonzero(played == total)
-        played[np.delete(racing, race.survivors(returns[racing, :count]))] = count
+        played[np.delete(racing, race.survivors(returns[racing, :count], least_gap))] = count
     return played
 
 
@@ -144,6 +151,7 @@ def tournaments(simulations: int = VERDICT_SIMULATIONS) -> Iterator[list[str]]:
         ("3, 100 apart, 40% of games drawn", [100, 0, -100], 0.4),
         ("3, 400 apart", [400, 0, -400], 0),
         ("8, 50 apart", np.linspace(175, -175, 8), 0),
+        ("3, 800 apart", [800, 0, -800], 0),
     ):
         leads = np.array([a - b for a, b in itertools.combinations(elo, 2)])[:, None, None]
         wins, cells = 1 / (1 + 10 ** (-leads / 400)) - drawn / 2, []

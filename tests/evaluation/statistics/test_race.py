@@ -8,9 +8,9 @@ from benchmarks.intervals import FIELDS, raced
 from policyrunner.evaluation.statistics.race import survivors
 
 
-def simulated(name, count):
+def simulated(name, count, least_gap=0.0):
     rng = np.random.default_rng(1)
-    return np.array([raced(FIELDS[name](rng)) for _ in range(count)])
+    return np.array([raced(FIELDS[name](rng), least_gap) for _ in range(count)])
 
 
 @pytest.mark.parametrize("name", [name for name in FIELDS if "equal" in name])
@@ -21,6 +21,11 @@ def test_the_best_is_dropped_no_more_often_than_stated(name):
 @pytest.mark.parametrize("name", ["20 over 3 deviations", "20 that succeed from 95% to 10%"])
 def test_a_mixed_field_plays_under_half_its_episodes(name):
     assert simulated(name, 20).mean() < 50
+
+
+def test_with_a_stated_range_that_holds_even_if_all_rivals_crash_on_the_same_seeds():
+    played = simulated("A steady entry, and 19 that all crash on the same 1 seed in 10", 300, least_gap=110)
+    assert np.mean(played[:, 0] < 100) <= 0.05
 
 
 def test_what_a_seed_gives_to_all_changes_nothing():
