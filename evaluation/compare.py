@@ -111,15 +111,8 @@ def contrast_table(
     """
     rows = [("", "mean", "difference", "interval", "verdict"), (names[0], figure(baseline.mean), "", "", "")]
     for name, each in zip(names[1:], contrasts, strict=True):
-        rows.append(
-            (
-                name,
-                figure(each.result.mean),
-                signed(each.difference),
-                signed_span(each.interval),
-                each.verdict,
-            )
-        )
+        figures = figure(each.result.mean), signed(each.difference), signed_span(each.interval)
+        rows.append((name, *figures, each.verdict))
     return "\n".join(
         [_heading(baseline, len(contrasts), confidence), "", *table(rows, right=(1, 2, 3), indent="")]
     )
@@ -273,15 +266,11 @@ def compare(
     read = read_each(policies if opponent is None else [*policies, opponent], options)
     rival = None if opponent is None else read.pop()
     sources = sources_for([policy for policy, _ in read], env, options)
-    # All are checked before any is played.
-    entrants, jobs = zip(
-        *(_seated(*each, source, rival, side) for each, source in zip(read, sources, strict=True)),
-        strict=True,
-    )
+    seated = [_seated(*each, source, rival, side) for each, source in zip(read, sources, strict=True)]
+    entrants, jobs = zip(*seated, strict=True)  # all are checked before any is played
     names, role = names_of(entrants), Compared(float(confidence), margin and float(margin))
-    study = study_name(
-        "comparison", jobs[0], names[0], jobs[0].side, rival and describe(jobs[0].agent)["model"]
-    )
+    against = rival and describe(jobs[0].agent)["model"]
+    study = study_name("comparison", jobs[0], names[0], jobs[0].side, against)
     cases = [Case.of(job, study, name, role) for name, job in zip(names, jobs, strict=True)]
     results = play_cases(cases, options, database)
     if _is_constant_sum(results):
@@ -301,8 +290,6 @@ def _seated(
     if rival is None:
         player = player_for(policy, source, **options.for_agent)
         return player, Job.of(player, source, options, list(map(str, ours)))
-    team, others = (
-        team_for(policy, ours, **options.for_agent),
-        team_for(rival[0], theirs, **rival[1].for_agent),
-    )
+    team = team_for(policy, ours, **options.for_agent)
+    others = team_for(rival[0], theirs, **rival[1].for_agent)
     return team, Job.of(Team(team.agents | others.agents), source, options, list(map(str, ours)))

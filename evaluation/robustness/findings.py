@@ -175,16 +175,13 @@ class Robustness(Page):
             ("unchanged", figure(unchanged.mean), "", "", ""),
         ]
         own = [each for each in self.conditions if each.policy == policy]
-        rows += [
-            (c.name, figure(c.mean), signed(c.difference), signed_span(c.interval), c.verdict) for c in own
-        ]
+        for each in own:
+            figures = figure(each.mean), signed(each.difference), signed_span(each.interval)
+            rows.append((each.name, *figures, each.verdict))
         yield from ("", *table(rows, right=(1, 2, 3), indent=""))
         held = [each for each in own if _is_held(each) and each.verdict == "worse"]
-        if held := sorted(held, key=lambda each: each.difference):
-            yield from (
-                "",
-                f"The features that it relies on, most first: {', '.join(str(c.level) for c in held)}",
-            )
+        if features := [str(each.level) for each in sorted(held, key=lambda each: each.difference)]:
+            yield from ("", f"The features that it relies on, most first: {', '.join(features)}")
 
     def _groups(self) -> Iterator[_Group]:
         by_kind: dict[tuple[str, bool], list[Condition]] = {}

@@ -42,9 +42,8 @@ def bradley_terry(
     if seeds < 2:
         return [(rating, None) for rating in ratings]
     by_seed = design.T @ (_GAMES * (points - points.mean(axis=1, keepdims=True)))
-    spread = (
-        by_seed @ by_seed.T * seeds / (seeds - 1) + design.T @ design / 2
-    )  # the added game is in doubt too
+    # The added game is in doubt too.
+    spread = by_seed @ by_seed.T * seeds / (seeds - 1) + design.T @ design / 2
     halves = ELO * t_quantile(confidence, seeds - 1) * np.sqrt(np.diag(inverse @ spread @ inverse))
     return [
         (

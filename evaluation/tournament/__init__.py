@@ -13,8 +13,9 @@ from policyrunner.evaluation.studies.cases import Case, play_cases, study_name
 from policyrunner.evaluation.studies.entrants import Side, listed, names_of, read_each, sides_of
 from policyrunner.evaluation.studies.roles import Seated
 from policyrunner.evaluation.tournament.table import Tournament
+from policyrunner.policies.errors import naming
 from policyrunner.policies.support.files import PathLike
-from policyrunner.tensors.errors import PolicyRunnerError, UsageError
+from policyrunner.tensors.errors import UsageError
 
 
 def tournament(
@@ -54,33 +55,22 @@ def tournament(
     options = RunOptions.among(locals())
     policies = list(players.values()) if isinstance(players, Mapping) else listed(players)
     if len(policies) < 2:
-        raise UsageError(
-            "a tournament needs two players or more, such as {'mine': 'a.onnx', 'chance': 'random'}"
-        )
+        raise UsageError("a tournament needs two players or more; one of them may be 'random'")
     if isinstance(players, Mapping) and not all(isinstance(name, str) and name for name in players):
         raise UsageError(f"the players are called {list(players)}; give each some text as its name")
     source = EnvSource(env, options)
     ours, theirs = sides_of(source, side)
-    teams = []
-    for number, (policy, own) in enumerate(read_each(policies, options)):
-        try:
+    teams, labels = [], players if isinstance(players, Mapping) else range(1, len(policies) + 1)
+    for label, (policy, own) in zip(labels, read_each(policies, options), strict=True):
+        with naming(f"player {label!r}"):
             teams.append(team_for(policy, source.agent_spaces or {}, **own.for_agent))
-        except PolicyRunnerError as error:
-            error.args = (
-                (f"player {list(players)[number]!r}: {error}",)
-                if isinstance(players, Mapping)
-                else error.args
-            )
-            raise
     named = dict(zip(players if isinstance(players, Mapping) else names_of(teams), teams, strict=True))
     sides = list(map(str, ours)), list(map(str, theirs))
     cases = []
     for pair in itertools.combinations(named, 2):
         for first, second in (pair, pair[::-1]):
-            agents = {
-                name: named[first if name in ours else second].agents[name] for name in named[first].agents
-            }
-            job = Job.of(Team(agents), source, options, sides[0])
+            seated = named[second].agents | {name: named[first].agents[name] for name in ours}
+            job = Job.of(Team(seated), source, options, sides[0])
             study, role = study_name("tournament", job, sides), Seated((first, second), sides)
             cases.append(Case.of(job, study, f"{first!r} against {second!r}", role))
     results = play_cases(cases, options, database)

@@ -110,16 +110,11 @@ class Tournament(Page):
             for (a, b), each in zip(pairs, games, strict=True)
         ]
         rated = zip(names, bradley_terry(np.mean(games, axis=1), len(names)), strict=True)
-        ratings = sorted(
-            (Rating(n, *r, *_totals(n, matches)) for n, r in rated), key=lambda each: -each.rating
-        )
-        ranking = [each.name for each in ratings]
-        won = {(m.first, m.second)[:: 1 if m.verdict == "better" else -1] for m in matches if _is_settled(m)}
-        loops = cycles(np.array([[(a, b) in won for b in ranking] for a in ranking]))
-        named = [[ranking[place] for place in loop] for loop in loops]
-        return cls(
-            played[0][0].env, roles[0].sides, ratings, matches, named, float(np.mean(list(points.values())))
-        )
+        ratings = [Rating(name, *rating, *_totals(name, matches)) for name, rating in rated]
+        ratings.sort(key=lambda each: -each.rating)
+        loops = _cycles([each.name for each in ratings], matches)
+        first_side_score = float(np.mean(list(points.values())))
+        return cls(played[0][0].env, roles[0].sides, ratings, matches, loops, first_side_score)
 
     @property
     def ranking(self) -> list[str]:
@@ -169,7 +164,7 @@ class Tournament(Page):
 
     def _cross(self) -> dict[str, list[Match | None]]:
         """Each player's matches, as it sees them, in the order of the ranking."""
-        seen = {(m.first, m.second): m for each in self.matches for m in (each, _turned(each))}
+        seen = {(match.first, match.second): match for match in _both_ways(self.matches)}
         return {a: [seen.get((a, b)) for b in self.ranking] for a in self.ranking}
 
     def _remarks(self) -> Iterator[str]:
@@ -195,6 +190,12 @@ class Tournament(Page):
                 f"{names[alike[0].first]} and {names[alike[0].second]}{more} got the same returns and length "
                 "on every seed; if nothing is random, that is one game from each seat, which --stochastic "
                 "(deterministic=False) would vary"
+            )
+        endings = [ending for match in self.matches for result in match.results for ending in result.endings]
+        if capped := endings.count("capped"):
+            yield (
+                f"{capped:,} of {len(endings):,} games were cut off and scored as they stood, which may be "
+                "as draws; --max-steps (max_steps=) lets them run longer"
             )
         for each in self.ratings:
             if not each.draws and not (each.wins and each.losses):
@@ -241,8 +242,14 @@ def _turned(match: Match) -> Match:
     return Match(match.second, match.first, *counts, 1 - match.score, found, verdict, match.results[::-1])
 
 
-def _is_settled(match: Match) -> bool:
-    return match.verdict in ("better", "worse")
+def _both_ways(matches: Sequence[Match]) -> list[Match]:
+    return [*matches, *map(_turned, matches)]
+
+
+def _cycles(ranking: Sequence[str], matches: Sequence[Match]) -> list[list[str]]:
+    won = {(match.first, match.second) for match in _both_ways(matches) if match.verdict == "better"}
+    beats = np.array([[(a, b) in won for b in ranking] for a in ranking])
+    return [[ranking[place] for place in cycle] for cycle in cycles(beats)]
 
 
 def _is_one_game(result: Result) -> bool:

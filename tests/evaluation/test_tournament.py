@@ -58,6 +58,13 @@ def test_players_that_cannot_be_told_apart_or_never_lose_get_a_note():
     )
 
 
+def test_games_that_were_cut_off_get_a_note():
+    pytest.importorskip("pettingzoo")
+    found = pr.tournament(["random", "random"], "pettingzoo:classic/tictactoe_v3", 3, max_steps=4)
+    assert found.matches[0].draws == 6
+    assert found.notes[1].startswith("6 of 6 games were cut off")
+
+
 def test_a_player_may_have_a_model_for_each_seat():
     players = {"rock": hand("rock"), "split": {"left": hand("paper"), "right": hand("rock")}}
     found = pr.tournament(players, Hands, 4, backend="numpy")
