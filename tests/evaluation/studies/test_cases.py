@@ -17,6 +17,7 @@ from policyrunner.evaluation.report import write_report
 from policyrunner.evaluation.report.studies import read_studies
 from tests.evaluation.games import Duel, fighter
 from tests.evaluation.sweeps.plans import ENVIRONMENT, ROOT, checkpoint, select, write_plan
+from tests.evaluation.sweeps.toy import PayAction
 from tests.evaluation.toys import Echo, echo
 
 pytestmark = pytest.mark.filterwarnings("ignore::policyrunner.PolicyRunnerWarning")
@@ -121,6 +122,11 @@ def test_an_env_that_ignores_seeds_is_not_made_anew_midway():
     found = pr.compare(echo(0), echo(), Unseeded, **options).baseline
     assert found == pr.evaluate(echo(0), Unseeded, **options)
     assert len(set(found.returns)) == 600
+
+
+def test_a_wrapper_that_is_seen_to_change_rewards_is_warned_of_with_its_env():
+    with pytest.warns(pr.PolicyRunnerWarning, match="toys:Echo: the wrapper PayAction changes rewards"):
+        pr.compare(echo(), echo(0), Echo, 2, wrappers=[PayAction], backend="numpy")
 
 
 def test_a_seed_that_a_database_cannot_hold_is_refused_before_it_is_made(tmp_path):
