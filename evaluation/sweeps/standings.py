@@ -10,6 +10,7 @@ from policyrunner.evaluation.pages import Shown
 from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.statistics import Interval
 from policyrunner.evaluation.statistics.intervals import figure
+from policyrunner.evaluation.statistics.race import RISK
 from policyrunner.evaluation.studies.roles import Dropped
 from policyrunner.evaluation.studies.store import Entry, Store
 from policyrunner.policies.support.tables import one_line, short_names, table
@@ -206,7 +207,10 @@ class Standings(Shown):
     def _boards(self, names: dict[str, str]) -> list[tuple[str, list[Score], list[str]]]:
         """Each env, its scores from the best down, and what there is to say of its winner."""
         verdicts = {winner.selection.entry.env: list(_verdict(winner, names)) for winner in self.winners}
-        return [(env, field, verdicts.get(env, [])) for env, field in ranked(self.scores).items()]
+        return [
+            (env, field, [*verdicts.get(env, []), *_risk(field)])
+            for env, field in ranked(self.scores).items()
+        ]
 
     def _names(self) -> dict[str, str]:
         """How each model and each label is printed."""
@@ -223,6 +227,17 @@ def _leaderboard(field: list[Score], names: dict[str, str]) -> list[str]:
 def _rest(count: int) -> Iterator[str]:
     if count > _MOST_LINES:
         yield f"      and {count - _MOST_LINES:,} more, which --json and `policyrunner report` list"
+
+
+def _risk(field: list[Score]) -> Iterator[str]:
+    if dropped := [found for found in field if found.dropped]:
+        fewest = min(found.played for found in dropped)
+        proviso = "returns stay within score_range"
+        if not dropped[0].entry.score_range:
+            proviso = (
+                f"its first {fewest:,} episodes missed no rare failure, which a score_range would allow for"
+            )
+        yield f"  the race dropped {len(dropped):,}, with a {RISK:.0%} risk of losing the best if {proviso}"
 
 
 def _verdict(winner: Winner, names: dict[str, str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The checks on a real two-node cluster. `test_cluster.py` runs this file, in a closed network namespace."""
 
 import contextlib
+import functools
 import json
 import os
 import shlex
@@ -13,8 +14,10 @@ import pytest
 
 import policyrunner as pr
 from policyrunner.evaluation.workers.cluster import connected
+from tests.evaluation.games import Duel, fighter
 from tests.evaluation.sweeps import toy
 from tests.evaluation.sweeps.plans import SWEEP, Pair, returns
+from tests.evaluation.toys import Echo, echo
 from tests.evaluation.workers.jobs import alive, eventually
 from tests.support import cli
 from tests.support.declaring import declaring
@@ -110,6 +113,14 @@ def test_a_node_makes_the_env_that_a_checkpoint_declares(connection):
 @pytest.mark.parametrize("policy", ["random", lambda obs, rng: rng.integers(2)])
 def test_a_node_plays_a_baseline(connection, policy):
     assert pr.evaluate(policy, "CartPole-v1", 4, ray="auto") == pr.evaluate(policy, "CartPole-v1", 4)
+
+
+def test_a_study_on_the_cluster_gives_the_answer_of_one_process(connection):
+    for ask in (
+        functools.partial(pr.robustness, echo(), Echo, 3, noise=0.1, delay=1),
+        functools.partial(pr.tournament, {"strong": fighter(1), "chance": "random"}, Duel, 3),
+    ):
+        assert str(ask(backend="numpy", ray="auto")) == str(ask(backend="numpy"))
 
 
 def test_eval_plays_on_both_nodes(connection, tmp_path):

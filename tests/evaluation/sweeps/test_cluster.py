@@ -83,4 +83,4 @@ def test_on_a_real_two_node_cluster():
         done = subprocess.run(
             [*closed, *tests], cwd=ROOT, env=inherited | settings, capture_output=True, text=True, timeout=500
         )
-    assert "9 passed" in done.stdout, done.stdout + done.stderr
+    assert "10 passed" in done.stdout, done.stdout + done.stderr

@@ -32,6 +32,7 @@ def test_the_race_finds_the_winner_with_under_half_the_episodes(raced):
     assert (winner.selection.entry.model, winner.selection.played) == ("19.onnx", 100)
     assert winner.to_dict()["rivals"] == ["18.onnx (numpy)"]
     assert "cannot be told from it: 18.onnx (numpy)\n" in str(standings)
+    assert "dropped 18, with a 5% risk of losing the best if its first 10 episodes" in str(standings)
     assert standings.played == 10 + sum(score.played for score in standings.scores) < 1000
     assert [score.dropped for score in standings.scores] == [True] * 18 + [False] * 2
     assert standings.result("00.onnx").returns.tolist() == returns(range(10), bias=0)
