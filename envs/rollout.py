@@ -15,6 +15,7 @@ from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.errors import DecisionError
 from policyrunner.envs.baselines.function import FunctionPlayer
+from policyrunner.envs.baselines.stateless import is_stateless
 from policyrunner.envs.batches import Batch, Flags, snapshot, take
 from policyrunner.envs.episodes import Ending, Episode, Step, plain
 from policyrunner.envs.errors import EpisodeError
@@ -98,7 +99,7 @@ class RolloutLoop:
         self._info_keys = options.info_keys
         source.check_seeds(seeds)
         functions = [each for each in members_of(self._agent) if isinstance(each, FunctionPlayer)]
-        if functions and not options.lanes:  # they gain nothing by batches, and may keep state
+        if not options.lanes and not all(is_stateless(each.function) for each in functions):
             options = dataclasses.replace(options, lanes=1)
         self._repeat_checks = [each.watched() for each in functions if source.render_mode is None]
         self.lanes = source.open(max(len(seeds), 1), options, masked=follows_masks(agent))

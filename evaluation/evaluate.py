@@ -68,7 +68,8 @@ def evaluate(
         wrappers: Callables from env to env, innermost first. One that changes rewards or episodes, or keeps
             learning, gets a warning and a note in the result.
         atari: Apply the standard Atari preprocessing, under the wrappers.
-        lanes: How many envs are stepped for each batched decision; by default up to 32, or 1 for a function.
+        lanes: How many envs are stepped for each batched decision; by default up to 32, or 1 beside a
+            function that may keep state.
         max_steps: Cap on an episode; by default the env's own limit, else 108,000.
         reuse_envs: Keep each lane's env for its next episode. For envs that are costly to make.
         info_keys: Entries of the last step's `info` to keep for each episode.

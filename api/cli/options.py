@@ -82,7 +82,12 @@ class _SharedFlags:
 
     lanes: Annotated[
         int | None,
-        Option(metavar="N", min=1, help="Envs stepped for each batched decision.", show_default="up to 32"),
+        Option(
+            metavar="N",
+            min=1,
+            help="Envs stepped for each batched decision.",
+            show_default="up to 32; 1 for a function that may keep state",
+        ),
     ] = None
     max_steps: Annotated[
         int | None,

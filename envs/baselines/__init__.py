@@ -3,6 +3,7 @@
 - `base` is what the players of both share: seeds and masks.
 - `uniform` plays at random.
 - `function` calls a function, and checks its actions.
+- `stateless` tells whether a function can meet several episodes at once.
 - `repeats` notices a function whose actions do not follow from its arguments.
 """
 

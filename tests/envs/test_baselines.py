@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import policyrunner as pr
 from policyrunner.envs.wrappers import AdvicePolicy, PartnerPolicy, SingleAgentEnv, vector
-from tests.envs.toys import Countdown, Shifts
+from tests.envs.toys import Countdown, Shifts, steady
 from tests.evaluation.games import Hands
 
 pytestmark = pytest.mark.filterwarnings("error::policyrunner.PolicyRunnerWarning", "ignore:.*Casting input")
@@ -247,6 +247,54 @@ def test_a_function_with_memory_meets_one_episode_at_a_time():
     result = pr.evaluate(tally := Tally(restarts=True), Countdown, 5)
     assert (result.returns.tolist(), result.notes, tally.count) == ([6] * 5, [], 3)
     assert pr.evaluate(Tally(restarts=False), Countdown, 2).returns.tolist() == [6, 15]
+
+
+KEEPING = {
+    "a global": "n = 0\ndef act(obs):\n global n; n = obs[0] and n; n += 1; return n",
+    "a list": "n = [0]\ndef act(obs): n[0] = (obs[0] and n[0]) + 1; return n[0]",
+    "an array": "n = (np.zeros(1),)\ndef act(obs): return np.add(n[0] * (obs[0] > 0), 1, out=n[0]).copy()",
+    "a default": "def act(obs, n=[0]): n[0] = (obs[0] and n[0]) + 1; return n[0]",
+    "a keyword": "def act(obs, *, n=[0]): n[0] = (obs[0] and n[0]) + 1; return n[0]",
+    "a partial": "def f(obs, n): n[0] = (obs[0] and n[0]) + 1; return n[0]\nact = partial(f, n=[0])",
+    "an attribute": "def act(obs): act.n = (obs[0] and act.n) + 1; return act.n",
+    "setattr": "def act(obs): setattr(act, 'n', (obs[0] and act.n) + 1); return act.n",
+    "__dict__": "def act(obs): act.__dict__['n'] = (obs[0] and act.n) + 1; return act.n",
+    "a helper": "n = {}\ndef f(t): n[0] = (t and n[0]) + 1; return n[0]\nact = lambda o: f(o[0])",
+    "a cell": "def f(n):\n def g(o): nonlocal n; n = (o[0] and n) + 1; return n\n return g\nact = f(0)",
+}
+
+
+@pytest.mark.parametrize("place", KEEPING)
+def test_a_count_is_kept_apart_wherever_a_function_holds_it(place):
+    exec(KEEPING[place], names := {"np": np, "partial": functools.partial})
+    result = pr.evaluate(names["act"], Countdown, 5)
+    assert (result.returns.tolist(), result.notes) == ([6] * 5, [])
+
+
+def test_a_function_that_seeds_np_random_plays_as_in_a_plain_loop():
+    def act(obs):
+        if obs[0] == 0:
+            np.random.seed(0)  # noqa: NPY002
+        return np.random.randint(100)  # noqa: NPY002
+
+    expected = np.random.RandomState(0).randint(100, size=3).sum()
+    assert pr.evaluate(act, Countdown, 4).returns.tolist() == [expected] * 4
+
+
+def scaled(obs, gain, tanh=np.tanh):
+    return max(gain * tanh(part) for part in np.ravel(obs)) if gain < 2 else scaled(obs, 1)
+
+
+@pytest.mark.parametrize("function", [lambda obs, rng: rng.random(), functools.partial(scaled, gain=3.0)])
+def test_a_model_is_batched_beside_a_function_without_state(function, monkeypatch):
+    sizes, act_batch = [], pr.Agent.act_batch
+    monkeypatch.setattr(
+        pr.Agent, "act_batch", lambda self, obs, *rest: sizes.append(len(obs)) or act_batch(self, obs, *rest)
+    )
+    play = functools.partial(pr.evaluate, {"blue": steady(), "*": function}, Shifts, 5)
+    together = play()
+    assert set(sizes) == {5}
+    assert play(lanes=1) == together
 
 
 @pytest.mark.parametrize(
