@@ -99,7 +99,7 @@ class Agent:
     def with_outputs(self, names: bool | str | Iterable[str] = True) -> "Agent":
         """A new agent that acts alike, and holds these outputs of the model in `outputs` after each call.
 
-        True stands for all that can be had, with those of a Stable-Baselines3 zip's critic. Its memory starts
+        True stands for all that can be had, with those of a Stable-Baselines3 critic. Its memory starts
         empty, and its noise goes on from this agent's.
         """
         config = self._config.keeping(None if names is True else output_names(names or (), "outputs"))

@@ -7,7 +7,6 @@
 - `repeats` notices a function whose actions do not follow from its arguments.
 """
 
-import functools
 import re
 import sys
 from collections.abc import Callable
@@ -15,13 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract.settings import ContractLike, read_overrides
 from policyrunner.agents.spaces import Space
 from policyrunner.envs import calls
-from policyrunner.envs.baselines.base import BaselinePlayer
+from policyrunner.envs.baselines.base import BaselinePlayer, Seat
 from policyrunner.envs.baselines.function import FunctionPlayer
 from policyrunner.envs.baselines.uniform import RandomPlayer
+from policyrunner.envs.errors import EnvError
 from policyrunner.policies.readers.baselines import RANDOM, is_baseline
+from policyrunner.policies.readers.live import is_live
+from policyrunner.tensors.errors import UsageError
 
 _LONGEST_NAME = 80
 
@@ -42,8 +45,25 @@ class Baseline:
     @classmethod
     def named(cls, text: str) -> "Baseline":
         """From "random" or `module:function`."""
-        module, _, name = text.partition(":")
-        return cls(None if text == RANDOM else calls.find(module, name), text)
+        if text == RANDOM:
+            return cls(None, text)
+        module, _, name = text.rpartition(":")
+        try:
+            function = calls.find(module, name)
+        except EnvError as error:
+            message = f"{text}: no file has this name, and as module:function it fails: {error}"
+            raise UsageError(message) from error.__cause__
+        if isinstance(function, type):
+            raise UsageError(f"{text} is a class; make an instance in that module, and name the instance")
+        return cls(function, text)
+
+    def __post_init__(self) -> None:
+        owner, name = getattr(self.function, "__self__", None), getattr(self.function, "__name__", "")
+        if isinstance(owner, Agent) or (is_live(owner) and name == "predict"):
+            raise UsageError(
+                f"{self.name}: give the {type(owner).__name__} itself as the policy, not its method, "
+                "so that it is batched and its memory is cleared for each episode"
+            )
 
     @property
     def name(self) -> str:
@@ -57,8 +77,10 @@ class Baseline:
 
     def player(self, observations: Space, actions: Space, contract: ContractLike) -> BaselinePlayer:
         """It, for these spaces. Of the settings, only those under `mask` apply."""
-        kind = functools.partial(FunctionPlayer, self.function) if self.function is not None else RandomPlayer
-        return kind(self.name, self.address, observations, actions, read_overrides(contract).mask)
+        seat = Seat(observations, actions, read_overrides(contract).mask)
+        if self.function is None:
+            return RandomPlayer(self.name, self.address, seat)
+        return FunctionPlayer(self.function, self.name, self.address, seat)
 
 
 def as_baseline(policy: Any) -> Baseline | None:

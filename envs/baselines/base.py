@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from typing_extensions import Self
@@ -21,15 +21,22 @@ from policyrunner.tensors.errors import did_you_mean, warn
 IGNORE_MASKS = "--set mask.use=false (contract= in Python)"
 
 
+class Seat(NamedTuple):
+    """Where a baseline plays: two spaces, and the user's settings for masks."""
+
+    observations: Space
+    actions: Space
+    mask: Mask
+
+
 class BaselinePlayer(ABC):
     """A baseline for two spaces. To the loop, a team or a wrapper it is an agent."""
 
     clipped: Array | None = None
     deterministic = False
 
-    def __init__(
-        self, name: str, address: str | None, observations: Space, actions: Space, mask: Mask
-    ) -> None:
+    def __init__(self, name: str, address: str | None, seat: Seat) -> None:
+        observations, actions, mask = seat
         self.name, self.address, self.action_space = name, address, actions
         self.takes_mask = mask_size(actions) > 0 and mask.use is not False
         self._settings = {

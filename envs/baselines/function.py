@@ -13,7 +13,7 @@ from gymnasium import spaces
 from policyrunner.agents.acting.arguments import entry
 from policyrunner.agents.errors import DecisionError
 from policyrunner.agents.spaces import Space, assemble, branches, brief, leaves, paths, shape_of, starts
-from policyrunner.envs.baselines.base import IGNORE_MASKS, BaselinePlayer
+from policyrunner.envs.baselines.base import IGNORE_MASKS, BaselinePlayer, Seat
 from policyrunner.envs.baselines.repeats import Call, RepeatCheck
 from policyrunner.envs.batches import Batch, Flags, allocate, members, own_copy
 from policyrunner.envs.errors import FAILURES, explain
@@ -37,8 +37,8 @@ class FunctionPlayer(BaselinePlayer):
     counts_clips = False
     _check: RepeatCheck | None = None
 
-    def __init__(self, function: Callable[..., Any], *more: Any) -> None:
-        super().__init__(*more)
+    def __init__(self, function: Callable[..., Any], name: str, address: str | None, seat: Seat) -> None:
+        super().__init__(name, address, seat)
         self.function = function
         self._wanted = _wanted_by(function, self.name)
         self.deterministic = "rng" not in self._wanted
@@ -185,11 +185,8 @@ class _Entry:
             array = array.reshape(self.shape)
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise _Unfit(f"{self._which} is not finite; {self._remedy}")
-        if (
-            array.dtype.kind == "f"
-            and np.dtype(self.space.dtype).kind != "f"
-            and (array != np.round(array)).any()
-        ):
+        needs_whole = np.dtype(self.space.dtype).kind != "f"
+        if array.dtype.kind == "f" and needs_whole and (array != np.round(array)).any():
             raise _Unfit(f"{self._which} is not whole; {self._remedy}")
         return array.astype(np.int64) if array.dtype.kind == "b" else array
 

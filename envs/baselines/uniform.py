@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from policyrunner.agents.spaces import Space, assemble, branches, leaves, paths, shape_of, size_of, starts
 from policyrunner.agents.spaces import unsupported as other_entries
-from policyrunner.envs.baselines.base import BaselinePlayer
+from policyrunner.envs.baselines.base import BaselinePlayer, Seat
 from policyrunner.envs.batches import Batch, Flags, allocate
 from policyrunner.tensors import Array
 
@@ -21,10 +21,9 @@ _NO_BOUND = {"f": 1e30, "i": 2**31 - 1, "u": 2**32 - 1, "b": 2}
 class RandomPlayer(BaselinePlayer):
     """Each id draws as many numbers in every step, whatever the masks, so seeds pair across envs too."""
 
-    def __init__(
-        self, name: str, address: str | None, observations: Space, actions: Space, *more: Any
-    ) -> None:
-        super().__init__(name, address, observations, actions, *more)
+    def __init__(self, name: str, address: str | None, seat: Seat) -> None:
+        super().__init__(name, address, seat)
+        actions = seat.actions
         self._leaves = leaves(actions)
         self._others = copy.deepcopy(other_entries(actions))  # sampling seeds them, and they are the env's
         self._keys = list(paths(actions))

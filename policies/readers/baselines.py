@@ -6,7 +6,7 @@ import re
 from policyrunner.policies.readers.live import is_live
 
 RANDOM = "random"
-_FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
+_FUNCTION = re.compile(r"(\w+(\.\w+)*|.+\.py):\w+")  # the path of a script is then told its module's name
 
 
 def names_baseline(text: str) -> bool:

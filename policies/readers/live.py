@@ -10,6 +10,7 @@ import pickle
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import onnx
@@ -51,13 +52,20 @@ def _is_module(model: object) -> bool:
     return (torch := sys.modules.get("torch")) is not None and isinstance(model, torch.nn.Module)
 
 
-def read_live(model: Any, limits: Limits) -> tuple[str, onnx.ModelProto]:
-    """A name for a live model, and its graph as of now. The model is left as it was."""
+def read_live(
+    model: Any, limits: Limits
+) -> tuple[str, onnx.ModelProto, Callable[[], onnx.ModelProto] | None]:
+    """A name for a live model, its graph as of now, and what gives that graph with a critic, if it has one.
+
+    The model is left as it was.
+    """
     name = f"<{type(model).__name__}>"
     if _is_algorithm(model):
-        return name, _read_algorithm(model, name, limits)
+        saved = _save_algorithm(model, name, limits)
+        proto, has_critic = saved.read()
+        return name, proto, saved.with_critic if has_critic else None
     if _is_module(model):
-        return name, _read_module(sys.modules["torch"], model, name, limits)
+        return name, _read_module(sys.modules["torch"], model, name, limits), None
     hint = "; save a state dict with torch.save, and give the file" if isinstance(model, dict) else ""
     hint = f"; give an instance of {model.__name__}" if isinstance(model, type) else hint
     raise UsageError(
@@ -66,12 +74,38 @@ def read_live(model: Any, limits: Limits) -> tuple[str, onnx.ModelProto]:
     )
 
 
-def _read_algorithm(model: Any, name: str, limits: Limits) -> onnx.ModelProto:
-    from policyrunner.policies.readers.checkpoints import declared
-    from policyrunner.policies.readers.checkpoints.given import Given
-    from policyrunner.policies.readers.checkpoints.sb3.archive import read_model
-    from policyrunner.policies.readers.checkpoints.sb3.statistics import with_statistics
+@dataclass(frozen=True)
+class _SavedAlgorithm:
+    """A Stable-Baselines3 model as it was at one time: its zip, and any VecNormalize with its frames."""
 
+    name: str
+    limits: Limits
+    archive: bytes = field(repr=False)
+    statistics: bytes | None = field(repr=False)
+    frames: int
+
+    def read(self, *, critic: bool = False) -> tuple[onnx.ModelProto, bool]:
+        """Its graph, and whether that leaves a critic out."""
+        from policyrunner.policies.readers.checkpoints import declared
+        from policyrunner.policies.readers.checkpoints.given import Given
+        from policyrunner.policies.readers.checkpoints.sb3.archive import read_model
+        from policyrunner.policies.readers.checkpoints.sb3.statistics import with_statistics
+
+        if (found := read_model(Given(self.name, self.archive, self.limits, critic=critic))) is None:
+            raise ModelError(
+                f"{self.name}: its `save` writes no Stable-Baselines3 zip; export it to ONNX (docs/exporters)"
+            )
+        read, saved = found
+        if self.statistics is not None:
+            about = f"{self.name}, its VecNormalize"
+            read = with_statistics(read, saved, self.statistics, about, self.frames, self.limits)
+        return declared(read).model, read.has_critic
+
+    def with_critic(self) -> onnx.ModelProto:
+        return self.read(critic=True)[0]
+
+
+def _save_algorithm(model: Any, name: str, limits: Limits) -> _SavedAlgorithm:
     saved, normalizer = io.BytesIO(), model.get_vec_normalize_env()
     try:
         model.save(saved)
@@ -80,14 +114,8 @@ def _read_algorithm(model: Any, name: str, limits: Limits) -> onnx.ModelProto:
         raise ModelError(
             f"{name}: it cannot save itself ({_cause(error)}); make `model.save` work"
         ) from error
-    if (found := read_model(Given(name, saved.getvalue(), limits))) is None:
-        raise ModelError(
-            f"{name}: its `save` writes no Stable-Baselines3 zip; export it to ONNX (docs/exporters)"
-        )
-    if statistics is None:
-        return declared(found[0]).model
-    frames = _frames_after(normalizer, model.get_env())
-    return declared(with_statistics(*found, statistics, f"{name}, its VecNormalize", frames, limits)).model
+    frames = 1 if normalizer is None else _frames_after(normalizer, model.get_env())
+    return _SavedAlgorithm(name, limits, saved.getvalue(), statistics, frames)
 
 
 def _frames_after(normalizer: Any, env: Any) -> int:

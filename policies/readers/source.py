@@ -1,6 +1,7 @@
 """From whatever a user gives as a policy to one self-contained model: untouched, or a checkpoint's graph."""
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Callable
@@ -13,7 +14,7 @@ import onnx
 from policyrunner.policies.errors import ModelError, OwnNetworkError
 from policyrunner.policies.graphs.weights import put_in, take_out
 from policyrunner.policies.limits import Limits
-from policyrunner.policies.readers.baselines import is_baseline, why_no_model
+from policyrunner.policies.readers.baselines import is_baseline, names_baseline, why_no_model
 from policyrunner.policies.readers.facts import Network, Question
 from policyrunner.policies.readers.hub import Address, Repository, address_of
 from policyrunner.policies.readers.identify import identify_container
@@ -45,7 +46,8 @@ class Source:
     questions: tuple[Question, ...] = ()
     given: "Given | None" = None  # kept where other settings of `Network` would give another graph
     address: Address | None = None  # with its commit, if it came from the Hugging Face hub
-    critic: "Given | None" = None  # kept where the checkpoint has a critic that the graph leaves out
+    # Where the graph leaves a critic out, this reads the model again with it.
+    read_critic: "Callable[[], Source] | None" = field(default=None, repr=False, compare=False)
 
     def with_network(self, network: Network) -> "Source":
         """The model as these settings read it, on top of its own; itself if they say nothing new."""
@@ -61,15 +63,7 @@ class Source:
 
     def with_critic(self) -> "Source":
         """The model with the outputs of its checkpoint's critic, for which that is read again."""
-        if self.critic is None:
-            return self
-        path = self.critic.path
-        if path and (not path.exists() or _read_checkpoint(self.critic).sha256 != self.sha256):
-            raise ModelError(
-                f"{self.name}: its critic is read on request, but the checkpoint has changed or gone since "
-                "it was loaded; load it again"
-            )
-        return replace(_read_checkpoint(replace(self.critic, critic=True)), name=self.name)
+        return self if self.read_critic is None else replace(self.read_critic(), name=self.name)
 
     @property
     def outline(self) -> onnx.ModelProto:
@@ -94,15 +88,33 @@ def read_source(model: SourceLike, limits: Limits, network: Network | None = Non
     elif isinstance(model, bytes | bytearray | memoryview):
         source = _read_place(bytes(model), "<bytes>", limits, network)
     elif not isinstance(model, str | os.PathLike):
-        name, proto = read_live(model, limits)
-        source = _read_onnx(serialize(proto, name), name, limits)
+        source = _read_live(model, limits)
     elif (address := address_of(model)) is None:
-        source = _read_place(as_path(model), os.fspath(model), limits, network)
+        source = _read_path(model, limits, network)
     else:
         repository = Repository(address, limits)
         source = _read_place(repository.fetch_policy(), str(address), limits, network, repository.fetch_data)
         source = replace(source, address=repository.pinned)
     return source.with_network(network)
+
+
+def _read_live(model: Live, limits: Limits) -> Source:
+    name, proto, with_critic = read_live(model, limits)
+    again = with_critic and functools.partial(_read_built, with_critic, name, limits)
+    return replace(_read_onnx(serialize(proto, name), name, limits), read_critic=again)
+
+
+def _read_built(build: Callable[[], onnx.ModelProto], name: str, limits: Limits) -> Source:
+    return _read_onnx(serialize(build(), name), name, limits)
+
+
+def _read_path(path: PathLike, limits: Limits, network: Network) -> Source:
+    try:
+        return _read_place(as_path(path), os.fspath(path), limits, network)
+    except ModelError as error:
+        if isinstance(path, str) and names_baseline(path):
+            error.args = (f"{error}. To play the baseline {path}, rename this, or work in another folder",)
+        raise
 
 
 def _read_place(
@@ -142,8 +154,17 @@ def _read_checkpoint(given: "Given") -> Source:
     source = _read_onnx(serialize(found.model, given.name), given.name, given.limits)
     files = found.files or tuple(filter(None, [given.path]))
     kept = None if found.questions is None else given
-    critic = given if found.has_critic else None
-    return replace(source, files=files, questions=found.questions or (), given=kept, critic=critic)
+    again = functools.partial(_read_critic, given, source.sha256) if found.has_critic else None
+    return replace(source, files=files, questions=found.questions or (), given=kept, read_critic=again)
+
+
+def _read_critic(given: "Given", sha256: str) -> Source:
+    if given.path and (not given.path.exists() or _read_checkpoint(given).sha256 != sha256):
+        raise ModelError(
+            f"{given.name}: its critic is read on request, but the checkpoint has changed or gone since it "
+            "was loaded; load it again"
+        )
+    return _read_checkpoint(replace(given, critic=True))
 
 
 def _read_onnx(

@@ -318,7 +318,11 @@ def test_a_function_that_does_not_repeat_gets_a_note(function, options, message)
         (lambda: 0, "must take the observation first"),
         (lambda obs, info: 0, "argument: 'info'"),
         (Tally, "give an instance of Tally"),
+        (f"{__name__}:Tally", "is a class; make an instance"),
         (f"{__name__}:laen", "did you mean 'lean'"),
+        ("best:v2", "best:v2: no file has this name, and .* there is no module 'best'"),
+        ("bots/mine.py:act", "write the file sim/my_envs.py as sim.my_envs"),
+        (r"C:\models\best", "no such model file"),
     ],
 )
 def test_what_cannot_be_called_as_a_policy(policy, message):

@@ -57,6 +57,27 @@ def test_a_file_called_random_comes_first(tmp_path, monkeypatch):
     assert select(tmp_path / "plans" / "plan.sqlite", "SELECT max(return) < 99 FROM episodes") == [(1,)]
 
 
+def test_a_folder_that_hides_random_play_is_said_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "random").mkdir()
+    with pytest.raises(pr.PolicyRunnerError, match="To play the baseline random, rename this"):
+        pr.evaluate("random", "CartPole-v1", 1)
+    (tmp_path / "random").rename("logs")
+    assert len(pr.evaluate("random", "CartPole-v1", 1)) == 1
+
+
+def test_the_name_of_a_file_is_never_imported(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "trap.py").write_text("raise RuntimeError")
+    shutil.copy(CARTPOLE, "trap:act")
+    assert pr.evaluate("trap:act", "CartPole-v1", 1, max_steps=99, backend="numpy").returns == [99]
+    plan = write_plan(tmp_path, models="*:act", envs="CartPole-v1", rescore=0, episodes=1)
+    assert not pr.sweep(plan, workers=1).failures
+    (tmp_path / "trap:act").unlink()
+    ((row,),) = (board.rows for board in read_boards([tmp_path / "plan.sqlite"])[0])
+    assert "no such model file" in cli.run(*shlex.split(replay_command(row.entry.provenance))[1:]).err
+
+
 @pytest.mark.parametrize("command", ["check", "pack", "inspect", "verify", "bench", "diagnose"])
 def test_a_command_that_needs_a_model_says_so(command, tmp_path):
     done = cli.run(command, "random", *(["-o", tmp_path / "out.onnx"] if command == "pack" else []))

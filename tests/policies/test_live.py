@@ -1,6 +1,7 @@
 """Stand-ins for the trainers' objects. scripts/trainers/live.py does the same with real ones."""
 
 import contextlib
+import pickle
 import sys
 import warnings
 from pathlib import Path
@@ -51,6 +52,26 @@ def test_a_models_statistics_are_frozen():
     agent = pr.Agent(model, backend="numpy")
     model.normalizer.obs_rms.mean += 100
     assert actions(agent, 2 * OBS + np.arange(4)) == actions(pr.Agent(ZIP, backend="numpy"), OBS)
+
+
+def test_a_models_critic_is_that_of_the_time_it_was_read():
+    model = PPO(normalizer())
+    agent = pickle.loads(pickle.dumps(pr.Agent(model, backend="numpy")))
+    model.saved = b""
+    live, stored = (each.with_outputs("value") for each in (agent, pr.Agent(ZIP, backend="numpy")))
+    live.act_batch(2 * OBS + np.arange(4)), stored.act_batch(OBS)
+    np.testing.assert_allclose(live.outputs["value"], stored.outputs["value"], rtol=1e-4)
+
+
+def test_a_method_in_place_of_its_model_is_refused():
+    class Predicting(PPO):
+        def predict(self, obs):
+            return 0, None
+
+    for method in (Predicting().predict, pr.Agent(ZIP, backend="numpy").act):
+        with pytest.raises(pr.PolicyRunnerError, match="itself as the policy, not its method"):
+            pr.evaluate(method, "CartPole-v1")
+        assert pr.evaluate(method.__self__, "CartPole-v1", 1, max_steps=30).returns == [30]
 
 
 def test_frames_that_are_stacked_after_normalising():
