@@ -13,7 +13,7 @@ from policyrunner.envs.players import Player, Policies, Team, describe, player_f
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.training import sources_for
 from policyrunner.evaluation.pages import Page
-from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.result import Result, is_constant_sum
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.statistics import Interval, paired_difference
 from policyrunner.evaluation.statistics.episodes import Verdict, check_margin
@@ -151,7 +151,7 @@ class Comparison(Page):
         """What a reader of the figures should know."""
         results = [self.baseline, *(candidate.result for candidate in self.candidates)]
         played = dict.fromkeys(note for result in results for note in result.notes)
-        return [*([_SUM_SAYS_NOTHING] if _is_constant_sum(results) else []), *played]
+        return [*([_SUM_SAYS_NOTHING] if is_constant_sum(results) else []), *played]
 
     def to_dict(self) -> dict[str, Any]:
         """The comparison as plain data."""
@@ -200,16 +200,6 @@ class Comparison(Page):
             row = np.searchsorted(self.baseline.seeds, seed)
             ours, theirs = candidate.result.returns[row], self.baseline.returns[row]
             yield f"  seed {seed}: {figure(ours)} against the baseline's {figure(theirs)}"
-
-
-def _is_constant_sum(results: Sequence[Result]) -> bool:
-    """Whether several agents' returns were summed, and the sums differ by no more than rounding."""
-    if len(results[0].agent_returns) < 2 or "side" in results[0].provenance:
-        return False
-    parts = [
-        abs(part or 0) for result in results for column in result.agent_returns.values() for part in column
-    ]
-    return bool(np.ptp(np.concatenate([result.returns for result in results])) <= 1e-6 * max(parts))
 
 
 def compare(
@@ -273,7 +263,7 @@ def compare(
     study = study_name("comparison", jobs[0], names[0], jobs[0].side, against)
     cases = [Case.of(job, study, name, role) for name, job in zip(names, jobs, strict=True)]
     results = play_cases(cases, options, database)
-    if _is_constant_sum(results):
+    if is_constant_sum(results):
         warn(f"{sources[0].name}: {_SUM_SAYS_NOTHING}")
     return Comparison.of([(case.entry, result) for case, result in zip(cases, results, strict=True)])
 

@@ -4,7 +4,7 @@ import json
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -208,7 +208,8 @@ class Result(Shown):
             yield "success", f"{figure(self.success_rate)}, interval {bounds}"
         for agent, column in self.agent_returns.items():
             if played := [value for value in column if value is not None]:
-                yield "agent", f"{agent}: mean {figure(float(np.mean(played)))}"
+                bounds = statistics.interval(played) or "unknown"
+                yield "agent", f"{agent}: mean {figure(float(np.mean(played)))}, interval {bounds}"
         for key, values in self.info.items():
             if all(isinstance(value, float) and np.isfinite(value) for value in values):
                 yield "info", f"{key}: mean {figure(float(np.mean(values)))}, {_span(np.array(values))}"
@@ -216,6 +217,16 @@ class Result(Shown):
             yield "clipped", " ".join(f"{part:.0%}" for part in share) + " of steps, by action dimension"
         if speed := self.steps_per_second:
             yield "speed", f"{speed:,.0f} steps per second ({self.seconds:.2f} s)"
+
+
+def is_constant_sum(results: Sequence[Result]) -> bool:
+    """Whether several agents' returns were summed, and the sums differ by no more than rounding."""
+    if len(results[0].agent_returns) < 2 or "side" in results[0].provenance:
+        return False
+    parts = [
+        abs(part or 0) for result in results for column in result.agent_returns.values() for part in column
+    ]
+    return bool(np.ptp(np.concatenate([result.returns for result in results])) <= 1e-6 * max(parts))
 
 
 def _span(values: NDArray[Any]) -> str:

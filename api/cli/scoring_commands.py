@@ -69,6 +69,7 @@ def eval_command(
     if outputs and not record and minari is None:
         raise BadParameter("it needs --record FILE or --minari ID", param_hint="--record-output")
     from policyrunner.envs.players import load_each, parse_policies
+    from policyrunner.evaluation.result import is_constant_sum
     from policyrunner.evaluation.result_files import check_destination
     from policyrunner.evaluation.running import Interrupted
 
@@ -102,6 +103,11 @@ def eval_command(
             result.save(out)
     finally:
         yield result  # a full disk must not cost the answer
+    if min_return is not None and len(result) > 1 and is_constant_sum([result]):
+        note(
+            "warning: --min-return tests the sum over the agents, which is the same in every episode; to "
+            "test one side, use compare with --opponent and --fail-if-worse"
+        )
     if min_return is not None and result.mean < min_return:
         note(f"failed: the mean return, {result.mean!r}, is below --min-return {min_return!r}")
         raise Exit(1)

@@ -243,6 +243,8 @@ def _risk(field: list[Score]) -> Iterator[str]:
 def _verdict(winner: Winner, names: dict[str, str]) -> Iterator[str]:
     tie = f", the first of {winner.tied + 1:,} with this mean" if winner.tied else ""
     yield f"  winner of {winner.candidates:,}: {names[winner.selection.entry.label]}{tie}"
+    if winner.tied + 1 == winner.candidates and len(winner.selection.entry.provenance.get("agents", ())) > 1:
+        yield "  a score is the sum over the agents, which says nothing in a zero-sum game; play a tournament"
     if fresh := winner.fresh:
         yield f"  on {fresh.played:,} fresh seeds: {fresh}"
     else:

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import policyrunner as pr
 from policyrunner.evaluation.report.boards import read_boards
@@ -179,3 +180,13 @@ def test_a_database_tells_functions_apart_by_what_they_hold(tmp_path):
         return found.candidates[0].result.mean, len(select(tmp_path / "db", "SELECT * FROM episodes"))
 
     assert [play(0), play(2), play(0)] == [(-1, 4), (1, 6), (-1, 6)]
+
+
+def test_the_sum_of_a_zero_sum_game_passes_for_no_score(tmp_path):
+    done = cli.run("eval", "random", "--env", HANDS, "-n", 30, "--min-return", 0)
+    assert "--min-return tests the sum over the agents" in done.err
+    left = pr.evaluate("random", HANDS, 30).agent_returns["left"]
+    low, high = scipy.stats.ttest_1samp(left, 0).confidence_interval()
+    assert f"left: mean {np.mean(left):.4g}, interval {low:.4g} to {high:.4g}" in done.out
+    plan = write_plan(tmp_path, models=["random", f"{__name__}:paper"], envs=HANDS, rescore=0)
+    assert "says nothing in a zero-sum game" in str(pr.sweep(plan, workers=1))
