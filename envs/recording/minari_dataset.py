@@ -47,10 +47,10 @@ class MinariFolder:
             self._check_place()
             with self._scratch():  # to learn now if it cannot be written
                 pass
+        self._spec = None
         try:
             self._spec = spec_of(source)
         except EnvError as error:
-            self._spec = None
             warn(f"{source.name}: Minari will not be able to recover this env from {dataset_id}: {error}")
 
     def save(self, episodes: Sequence[Trajectory]) -> None:

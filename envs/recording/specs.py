@@ -13,12 +13,10 @@ from policyrunner.envs.source import EnvSource
 _OF_VECTORS = ("num_envs", "vectorization_mode")  # what `make_vec` notes among an env's own arguments
 
 
-def spec_of(source: EnvSource) -> EnvSpec | None:
-    """One that has been tried by way of JSON; None if the env has none, and an `EnvError` if it is no use."""
+def spec_of(source: EnvSource) -> EnvSpec:
+    """One that has been tried by way of JSON. An `EnvError` says why there is none."""
     with source.sample() as env:
         spec = _declared(env)
-    if spec is None:
-        return None
     if entry := gym.registry.get(spec.id):  # we play without these two checks, which are no part of the env
         spec = dataclasses.replace(
             spec, disable_env_checker=entry.disable_env_checker, order_enforce=entry.order_enforce
@@ -31,15 +29,17 @@ def spec_of(source: EnvSource) -> EnvSpec | None:
     return spec
 
 
-def _declared(env: Any) -> EnvSpec | None:
+def _declared(env: Any) -> EnvSpec:
     with env_code("reading its spec"):
         is_many = isinstance(env, SyncVectorEnv | AsyncVectorEnv)
         spec, *others = env.get_attr("spec") if is_many else [getattr(env, "spec", None)]
         is_shared = all(other == spec for other in others)
     if not isinstance(spec, EnvSpec):
-        return None
+        raise EnvError("it has no spec, as only envs from gym.make have")
     if isinstance(env, gym.Env):
         return spec
     if not is_shared or env.unwrapped is not env:
         raise EnvError("no spec describes a vector env that is wrapped, or whose envs differ")
-    return dataclasses.replace(spec, kwargs={k: v for k, v in spec.kwargs.items() if k not in _OF_VECTORS})
+    kwargs = {key: value for key, value in spec.kwargs.items() if key not in _OF_VECTORS}
+    limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)  # an env's own vector form takes it so
+    return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)

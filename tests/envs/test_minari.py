@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control import PendulumEnv
 
 import policyrunner as pr
 from policyrunner.envs.batches import same, take
@@ -19,6 +20,7 @@ from tests.support import cli
 from tests.support.models import CLIPPED, model
 
 minari = pytest.importorskip("minari")
+pytestmark = pytest.mark.filterwarnings("ignore:.*it has no spec")
 POLICIES = Path(__file__).parents[2] / "examples" / "policies"
 ID = "toys/steady-v0"
 
@@ -83,8 +85,19 @@ def test_the_env_is_recovered_with_its_arguments_and_wrappers(env):
     assert_repeats(dataset := minari.load_dataset(ID), dataset.recover_environment())
 
 
+def test_an_envs_own_vector_form_is_recovered_as_one_env():
+    pr.evaluate("random", gym.make_vec("CartPole-v1", 2, max_episode_steps=5), 2, minari=ID)
+    spec = minari.load_dataset(ID).recover_environment().spec
+    assert (spec.id, spec.max_episode_steps) == ("CartPole-v1", 5)
+
+
 @pytest.mark.parametrize(
-    "env", [lambda: Unrecorded(short()), lambda: gym.vector.VectorWrapper(gym.make_vec(short().spec, 2))]
+    "env",
+    [
+        lambda: Unrecorded(short()),
+        lambda: gym.vector.VectorWrapper(gym.make_vec(short().spec, 2)),
+        lambda: gym.wrappers.TimeLimit(PendulumEnv(), 4),
+    ],
 )
 def test_a_spec_that_would_not_give_the_env_back_is_left_out(env):
     with pytest.warns(pr.PolicyRunnerWarning, match="not be able to recover"):
