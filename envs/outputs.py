@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 from policyrunner.agents.agent import Agent
 from policyrunner.envs.batches import take
-from policyrunner.envs.players import Player, Team, agents_of
+from policyrunner.envs.players import agents_of
+from policyrunner.envs.team import Player, Team
 from policyrunner.tensors.errors import UsageError
 
 Outputs: TypeAlias = bool | str | Iterable[str] | None  # True stands for all

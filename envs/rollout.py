@@ -22,9 +22,10 @@ from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.outputs import Outputs, giving, has_outputs, last_outputs
-from policyrunner.envs.players import Player, Policies, Team, follows_masks, members_of, player_for
+from policyrunner.envs.players import Policies, members_of, player_for
 from policyrunner.envs.seed_check import SeedCheck
 from policyrunner.envs.source import EnvLike, EnvSource
+from policyrunner.envs.team import Player, Team, follows_masks
 from policyrunner.envs.training import loaded, source_for
 from policyrunner.envs.training.atari import NEW_LIFE
 from policyrunner.tensors.errors import warn

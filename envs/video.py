@@ -13,9 +13,9 @@ import numpy as np
 from policyrunner.envs.episodes import Episode
 from policyrunner.envs.errors import FAILURES, EnvError, explain
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Player
 from policyrunner.envs.rollout import RolloutLoop
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Player
 from policyrunner.policies.support.extras import require
 from policyrunner.policies.support.files import PathLike, check_output, replacing
 from policyrunner.tensors import Array

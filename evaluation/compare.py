@@ -9,8 +9,9 @@ from typing_extensions import Self
 
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.envs.options import RunOptions, Wrapper
-from policyrunner.envs.players import Player, Policies, Team, describe, player_for, team_for
+from policyrunner.envs.players import Policies, describe, player_for, team_for
 from policyrunner.envs.source import EnvLike, EnvSource
+from policyrunner.envs.team import Player, Team
 from policyrunner.envs.training import sources_for
 from policyrunner.evaluation.pages import Page
 from policyrunner.evaluation.result import Result, is_constant_sum

@@ -17,9 +17,10 @@ from typing_extensions import Self
 
 from policyrunner.envs.episodes import Episode, Step
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Player, Policies, agents_of, describe, player_for
+from policyrunner.envs.players import Policies, agents_of, describe, player_for
 from policyrunner.envs.rollout import RolloutLoop
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Player
 from policyrunner.evaluation.result import Result, ResultBuilder
 from policyrunner.evaluation.tasks import Outcome, Task, split
 from policyrunner.evaluation.versions import versions

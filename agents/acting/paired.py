@@ -30,9 +30,8 @@ class _PairedBinding(DecisionBinding):
         super()._fetch(rows)
         full, acting = self._binding, self._acting
         acting.resize(rows)
-        numbers = {
-            spec.name: n for n, spec in enumerate(self.decision.states)
-        }  # a critic's may be among them
+        # A critic's memory may lie among the actor's, which changes their numbers.
+        numbers = {spec.name: n for n, spec in enumerate(self.decision.states)}
         renamed = {
             f"{stem}.{n}": f"{stem}.{numbers[spec.name]}"
             for n, spec in enumerate(self._plain.states)

@@ -6,7 +6,6 @@ In doubt the answer is no, which costs only speed.
 import builtins
 import dis
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -30,7 +29,7 @@ def is_stateless(value: Any, seen: set[int] | None = None) -> bool:
     if id(value) in seen or _is_fixed(value):
         return True
     seen.add(id(value))
-    if isinstance(value, tuple | frozenset):
+    if type(value) in (tuple, frozenset):
         parts: list[Any] | None = list(value)
     elif type(value) is functools.partial:
         parts = [value.func, *value.args, *value.keywords.values()]
@@ -56,15 +55,17 @@ def _reached_by(function: FunctionType) -> list[Any] | None:
         found = [cell.cell_contents for cell in function.__closure__ or ()]
     except ValueError:  # a variable that is yet to be set
         return None
-    for before, step in itertools.pairwise([None, *_instructions(function.__code__)]):
+    before = ""
+    for step in _instructions(function.__code__):
         if step.opname in _REACHING_OUT or (step.opname in _SETTING_A_CELL and step.argval in cells):
             return None
         if step.opcode in dis.hasname and step.argval.startswith("__"):  # such as __dict__
             return None
-        if step.argval == "random" and before and before.opname == "LOAD_GLOBAL":  # np.random
+        if step.argval == "random" and before == "LOAD_GLOBAL":  # np.random
             return None
         if step.opname == "LOAD_GLOBAL":
             found.append(names.get(step.argval))
+        before = step.opname
     return [*found, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 

@@ -59,26 +59,17 @@ class Game:
         return {name: _number(name, reward) for name, reward in found.items()}
 
     def _settle(self) -> None:
-        env = self._env
+        """Take the steps of agents that have ended, until one is to move or the game is over."""
         self.turns: dict[Any, Turn] = {}
         self.to_move: dict[Any, Any] = {}
         self.masks: dict[Any, Flags | None] = {}
         self.agents: list[Any] = []
-        while True:
+        while self._goes_on():
             with env_code("reading the agent's turn"):
-                if not (agents := list(env.agents)):
-                    return
-                name = env.agent_selection
-                if name in self.turns:  # hand-written envs often leave agents that have ended on their list
-                    if all(env.terminations[each] or env.truncations[each] for each in agents):
-                        return
-                    is_stuck = env.terminations.get(name, True) or env.truncations.get(name, True)
-                else:
-                    is_stuck = False
-                if not is_stuck:
-                    obs, reward, terminated, truncated, info = env.last()
-                    obs, endings = own_copy(obs), (bool(terminated), bool(truncated))
-            if is_stuck:
+                name, agents = self._env.agent_selection, list(self._env.agents)
+                obs, reward, terminated, truncated, info = self._env.last()
+                obs, endings = own_copy(obs), (bool(terminated), bool(truncated))
+            if name in self.turns and any(endings):
                 raise EnvError(
                     f"{name!r} has ended, yet it keeps the turn; for such an agent, the env's step must "
                     "call self._was_dead_step(action)"
@@ -89,7 +80,15 @@ class Game:
                 self.to_move, self.masks, self.agents = {name: obs}, {name: masks.find(obs, info)}, agents
                 return
             with env_code(f"the env's step(None) for {name!r}, which has ended,"):
-                env.step(None)
+                self._env.step(None)
+
+    def _goes_on(self) -> bool:
+        """Whether an agent has a turn to come. Hand-written envs often leave ended ones on their list."""
+        env = self._env
+        with env_code("reading the agent's turn"):
+            if env.agents and env.agent_selection in self.turns:
+                return not all(env.terminations[name] or env.truncations[name] for name in env.agents)
+            return bool(env.agents)
 
 
 def _number(name: Any, reward: Any) -> float:

@@ -73,9 +73,8 @@ def source_beside(baseline: Baseline, model: Any, env: EnvLike, options: RunOpti
     source, steps = source_for(model, None, options), map(known, declared.env.wrappers)
     if options.wrappers or options.atari or any(step is None or step.changes_play for step in steps):
         return source
-    return EnvSource(
-        source.name, replace(options, env_kwargs=source.env_kwargs)
-    )  # a command can name this one
+    # Without the checkpoint's wrappers, a command can name the env.
+    return EnvSource(source.name, replace(options, env_kwargs=source.env_kwargs))
 
 
 def source_if_any(

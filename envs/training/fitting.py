@@ -39,20 +39,19 @@ def _check_seats(
     policy: Policy, spaces: Mapping[Any, Spaces], notes: list[str], arguments: dict[str, Any]
 ) -> checks.CheckReport:
     """The report for the first agents of a game that the model fits, or else for the very first."""
-    seats: list[tuple[Spaces, checks.CheckReport]] = []
-    for pair in (listed := list(spaces.values())):
-        if not any(pair == other for other, _ in seats):
-            seats.append((pair, checks.check(policy, pair, **arguments)))
-    report = next((found for _, found in seats if found.ok), seats[0][1])
-    if len(seats) > 1:
-        reports = [next(found for other, found in seats if other == each) for each in listed]
-        shown = ", ".join(str(name) for name, each in zip(spaces, reports, strict=True) if each is report)
-        unfit = ", ".join(str(name) for name, each in zip(spaces, reports, strict=True) if not each.ok)
+    seats: list[tuple[Spaces, list[str]]] = []  # spaces cannot be hashed
+    for name, pair in spaces.items():
+        if (names := next((names for other, names in seats if other == pair), None)) is None:
+            seats.append((pair, names := []))
+        names.append(str(name))
+    reports = {", ".join(names): checks.check(policy, pair, **arguments) for pair, names in seats}
+    unfit = [names for names, report in reports.items() if not report.ok]
+    shown = min(reports, key=unfit.__contains__)
+    if len(reports) > 1:
         notes = [*notes, f"the agents differ in their spaces, and this report is for {shown}"]
-        notes += (
-            [f"it does not fit {unfit}; give them other policies with --agent"] if unfit and report else []
-        )
-    return dataclasses.replace(report, notes=notes)
+    if unfit and shown not in unfit:
+        notes = [*notes, f"it does not fit {', '.join(unfit)}; give them other policies with --agent"]
+    return dataclasses.replace(reports[shown], notes=notes)
 
 
 @functools.wraps(packing.pack)

@@ -13,7 +13,8 @@ from policyrunner.envs.baselines.base import BaselinePlayer
 from policyrunner.envs.batches import Batch, Flags, Indices, allocate, put, take
 from policyrunner.envs.errors import check_count
 from policyrunner.envs.layers import layers
-from policyrunner.envs.players import agent_for, follows_masks
+from policyrunner.envs.players import agent_for
+from policyrunner.envs.team import follows_masks
 from policyrunner.envs.wrappers.rule import Info, Rule, Seen
 from policyrunner.tensors.errors import UsageError, did_you_mean
 

@@ -14,8 +14,9 @@ from policyrunner.envs import masks
 from policyrunner.envs.errors import EnvError
 from policyrunner.envs.lanes.parallel import views
 from policyrunner.envs.lanes.turns import Game, Turn, takes_turns
-from policyrunner.envs.players import Team, team_for
+from policyrunner.envs.players import team_for
 from policyrunner.envs.source import EnvLike, EnvSource
+from policyrunner.envs.team import Team
 from policyrunner.envs.wrappers.rule import Info
 from policyrunner.tensors.errors import did_you_mean
 
@@ -134,6 +135,7 @@ class _TurnSeat:
         self._env, self._agent, self._team = env, agent, team
         self._game: Game | None = None
         self._ending: Turn | None = None  # of a game that ended for the agent before it could move
+        self._owed = 0.0
         team.waiting = self._waiting
 
     def reset(self, seed: int, options: Info | None) -> Turn | None:

@@ -15,8 +15,8 @@ from policyrunner.agents.spaces import brief, has_bounds, mask_size, paths
 from policyrunner.envs.episodes import plain
 from policyrunner.envs.errors import check_count
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Player, Team
 from policyrunner.envs.source import EnvLike, EnvSource
+from policyrunner.envs.team import Player, Team
 from policyrunner.envs.training import sources_for
 from policyrunner.envs.wrappers import ActionNoise, HeldFeature, ObservationDelay, ObservationNoise
 from policyrunner.envs.wrappers.perturbations import boxes_of, check_level, half_range

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Player, Spaces, describe, load_each
+from policyrunner.envs.players import Spaces, describe, load_each
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Player
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
 Side: TypeAlias = str | Sequence[str]  # agents' names, or patterns such as "red_*"

@@ -24,8 +24,8 @@ from policyrunner.agents.contract import Contract
 from policyrunner.envs import calls
 from policyrunner.envs.errors import close_env
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Player, Team
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Player, Team
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.versions import versions
 from policyrunner.tensors.errors import FileError, warn

@@ -6,8 +6,9 @@ from typing import Any
 
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.envs.options import RunOptions, Wrapper
-from policyrunner.envs.players import Policies, Team, team_for
+from policyrunner.envs.players import Policies, team_for
 from policyrunner.envs.source import EnvLike, EnvSource
+from policyrunner.envs.team import Team
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.studies.cases import Case, play_cases, study_name
 from policyrunner.evaluation.studies.entrants import Side, listed, names_of, read_each, sides_of

@@ -16,8 +16,9 @@ from policyrunner.agents.spaces import paths
 from policyrunner.envs.baselines import Baseline
 from policyrunner.envs.episodes import Step
 from policyrunner.envs.options import RunOptions
-from policyrunner.envs.players import Spaces, Team, agent_for, follows_masks
+from policyrunner.envs.players import Spaces, agent_for
 from policyrunner.envs.source import EnvSource
+from policyrunner.envs.team import Team, follows_masks
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.verify.judge import Judge, NoJudgeError, Row
 from policyrunner.policies.analysis import Analysis, Use

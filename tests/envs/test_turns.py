@@ -121,6 +121,17 @@ def test_games_are_batched(monkeypatch):
     assert sizes == [5, 5]
 
 
+def test_a_step_has_the_outputs_of_the_mover():
+    proto, feeds = board_model(takes_mask=True)
+    team = {"player_1": "random", "player_2": proto}
+    for step in pr.rollout(team, TICTACTOE, 4, lanes=3, backend="numpy", outputs=True):
+        if obs := step.obs.get("player_2"):
+            expected = {"player_2": {"out": pytest.approx(judge(proto, feeds(obs))["out"][0], abs=1e-5)}}
+        else:
+            expected = {"player_1": {}}
+        assert step.outputs == expected
+
+
 def test_a_mask_in_the_info_is_followed():
     class Fenced(Scramble):
         def action_space(self, agent):
