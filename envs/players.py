@@ -17,6 +17,7 @@ from policyrunner.agents.spaces import Space, leaves
 from policyrunner.envs.baselines import Baseline, as_baseline
 from policyrunner.envs.baselines.base import BaselinePlayer
 from policyrunner.envs.baselines.function import FunctionPlayer
+from policyrunner.envs.baselines.stateless import is_stateless
 from policyrunner.envs.options import AGENT_OPTIONS
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.team import Member, Player, Team
@@ -113,6 +114,12 @@ def describe(player: Player) -> dict[str, Any]:
 def members_of(player: Player) -> list[Member]:
     """The members of a team, each once, or the one that plays alone."""
     return list(dict.fromkeys(player.agents.values())) if isinstance(player, Team) else [player]
+
+
+def may_keep_state(player: Player) -> bool:
+    """Whether a function plays that might carry something from one episode into another beside it."""
+    functions = (each.function for each in members_of(player) if isinstance(each, FunctionPlayer))
+    return not all(map(is_stateless, functions))
 
 
 def agents_of(player: Player) -> list[Agent]:

@@ -15,14 +15,13 @@ from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract.settings import ContractLike
 from policyrunner.agents.errors import DecisionError
 from policyrunner.envs.baselines.function import FunctionPlayer
-from policyrunner.envs.baselines.stateless import is_stateless
 from policyrunner.envs.batches import Batch, Flags, snapshot, take
 from policyrunner.envs.episodes import Ending, Episode, Step, plain
 from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.lanes.base import LaneError, Outcome
 from policyrunner.envs.options import RunOptions, Wrapper
 from policyrunner.envs.outputs import Outputs, giving, has_outputs, last_outputs
-from policyrunner.envs.players import Policies, members_of, player_for
+from policyrunner.envs.players import Policies, may_keep_state, members_of, player_for
 from policyrunner.envs.seed_check import SeedCheck
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.team import Player, Team, follows_masks
@@ -99,9 +98,9 @@ class RolloutLoop:
         self._cap = options.max_steps or source.step_limit or DEFAULT_MAX_STEPS
         self._info_keys = options.info_keys
         source.check_seeds(seeds)
-        functions = [each for each in members_of(self._agent) if isinstance(each, FunctionPlayer)]
-        if not options.lanes and not all(is_stateless(each.function) for each in functions):
+        if not options.lanes and (source.needs_one_lane or may_keep_state(agent)):
             options = dataclasses.replace(options, lanes=1)
+        functions = [each for each in members_of(self._agent) if isinstance(each, FunctionPlayer)]
         self._repeat_checks = [each.watched() for each in functions if source.render_mode is None]
         self.lanes = source.open(max(len(seeds), 1), options, masked=follows_masks(agent))
         if isinstance(self._agent, Team):

@@ -73,6 +73,7 @@ class EnvSource:
         owned: Whether envs are made here, and so closed here.
         simulator: The module that defines the env.
         step_limit: The env's own limit on an episode, if it declares one.
+        needs_one_lane: Whether a wrapper's policy is a function that all envs share, and that may keep state.
         notes: Why episode seeds cannot hold, as far as is known before playing. See also `Episode.note`.
         wrapper_check: Which wrappers change the returns, likewise. See also `Episode.changes`.
         training: What a checkpoint had to say in making the envs, if anything.
@@ -287,6 +288,7 @@ class EnvSource:
         self.agent_spaces: dict[Any, tuple[Space[Any], Space[Any]]] | None = None
         self.notes: tuple[str, ...] = ()
         self._kind = _kind_of(env)
+        self.needs_one_lane = self.is_single and any(attribute_by_env(env, "_needs_one_lane"))
         self._is_emulated = emulators.is_emulated(env)
         self._registration = ids.Registration(env)
         self.simulator = type(getattr(env, "unwrapped", env)).__module__

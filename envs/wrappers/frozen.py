@@ -13,7 +13,7 @@ from policyrunner.envs.baselines.base import BaselinePlayer
 from policyrunner.envs.batches import Batch, Flags, Indices, allocate, put, take
 from policyrunner.envs.errors import check_count
 from policyrunner.envs.layers import layers
-from policyrunner.envs.players import agent_for
+from policyrunner.envs.players import agent_for, may_keep_state
 from policyrunner.envs.team import follows_masks
 from policyrunner.envs.wrappers.rule import Info, Rule, Seen
 from policyrunner.tensors.errors import UsageError, did_you_mean
@@ -42,15 +42,15 @@ class _Frozen(Rule):
         else:
             self._view = _entries(self._inner_observations, [observe], "observe")[observe]
         self.agent = copy.copy(agent_for(policy, (self._view, actions), **options))
+        if may_keep_state(self.agent):  # unset, it leaves the answer to the wrappers within
+            self._needs_one_lane = True
         self._masked = follows_masks(self.agent)
         self._seed_streams = [np.random.default_rng() for _ in range(self._width)]
 
     def _begin(self, lanes: Indices, seeds: list[int | None]) -> None:
         drawn = []
         for lane, seed in zip(lanes, seeds, strict=True):
-            if (
-                seed is not None
-            ):  # like an env's, the noise of later episodes follows from the last seed given
+            if seed is not None:  # like an env's, the noise of later episodes follows from the last seed
                 self._seed_streams[lane] = np.random.default_rng(seed)
             drawn.append(int(self._seed_streams[lane].integers(2**63)) if seed is None else seed)
         if isinstance(self.agent, BaselinePlayer):  # or two random players of one episode would move as one

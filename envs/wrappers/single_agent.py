@@ -14,7 +14,7 @@ from policyrunner.envs import masks
 from policyrunner.envs.errors import EnvError
 from policyrunner.envs.lanes.parallel import views
 from policyrunner.envs.lanes.turns import Game, Turn, takes_turns
-from policyrunner.envs.players import team_for
+from policyrunner.envs.players import may_keep_state, team_for
 from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.team import Team
 from policyrunner.envs.wrappers.rule import Info
@@ -53,6 +53,7 @@ class SingleAgentEnv(gym.Env[Any, Any]):
         self.observation_space, self.action_space = others.pop(agent)
         self.agent = agent
         team = copy.copy(team_for(policies, others, **options))
+        self._needs_one_lane = may_keep_state(team)
         if source.owned:
             self.env = source.make(render_mode=render_mode) if render_mode else source.make()
         elif render_mode in (None, source.render_mode):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import policyrunner as pr
-from policyrunner.envs.wrappers import AdvicePolicy, PartnerPolicy, SingleAgentEnv, vector
+from policyrunner.envs.wrappers import AdvicePolicy, PartnerPolicy, ResidualPolicy, SingleAgentEnv, vector
 from tests.envs.toys import Countdown, Shifts, steady
 from tests.evaluation.games import Hands
 
@@ -247,6 +247,22 @@ def test_a_function_with_memory_meets_one_episode_at_a_time():
     result = pr.evaluate(tally := Tally(restarts=True), Countdown, 5)
     assert (result.returns.tolist(), result.notes, tally.count) == ([6] * 5, [], 3)
     assert pr.evaluate(Tally(restarts=False), Countdown, 2).returns.tolist() == [6, 15]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda function: AdvicePolicy(ResidualPolicy(Countdown(), function, 0), "random"),
+        lambda function: SingleAgentEnv(Shifts, "blue", function),
+    ],
+)
+def test_a_function_with_memory_in_a_wrapper_meets_one_episode_at_a_time(wrap):
+    def times(**options):
+        seen = []
+        pr.evaluate("random", lambda: wrap(lambda obs: seen.append(obs[0]) or 0), 4, **options)
+        return seen
+
+    assert times() == times(lanes=1) != times(lanes=4)
 
 
 KEEPING = {
