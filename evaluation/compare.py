@@ -14,7 +14,7 @@ from policyrunner.envs.source import EnvLike, EnvSource
 from policyrunner.envs.team import Player, Team
 from policyrunner.envs.training import sources_for
 from policyrunner.evaluation.pages import Page
-from policyrunner.evaluation.result import Result, is_constant_sum
+from policyrunner.evaluation.result import ONE_GAME, Result, is_constant_sum, is_one_game
 from policyrunner.evaluation.running import Job
 from policyrunner.evaluation.statistics import Interval, paired_difference
 from policyrunner.evaluation.statistics.episodes import Verdict, check_margin
@@ -152,6 +152,8 @@ class Comparison(Page):
         """What a reader of the figures should know."""
         results = [self.baseline, *(candidate.result for candidate in self.candidates)]
         played = dict.fromkeys(note for result in results for note in result.notes)
+        if "side" in self.baseline.provenance and all(map(is_one_game, results)):
+            return [f"each policy {ONE_GAME}", *played]
         return [*([_SUM_SAYS_NOTHING] if is_constant_sum(results) else []), *played]
 
     def to_dict(self) -> dict[str, Any]:

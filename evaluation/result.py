@@ -20,6 +20,11 @@ from policyrunner.evaluation.statistics.intervals import Floats, Interval, figur
 from policyrunner.policies.support.files import PathLike, read_text, write_file
 from policyrunner.tensors.errors import UsageError
 
+ONE_GAME = (
+    "got the same returns and length on every seed; if nothing is random, that is one game played over and "
+    "over, which --stochastic (deterministic=False) would vary"
+)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Shown):
@@ -227,6 +232,11 @@ def is_constant_sum(results: Sequence[Result]) -> bool:
         abs(part or 0) for result in results for column in result.agent_returns.values() for part in column
     ]
     return bool(np.ptp(np.concatenate([result.returns for result in results])) <= 1e-6 * max(parts))
+
+
+def is_one_game(result: Result) -> bool:
+    """Whether its episodes may all be the same one, as between deterministic players of a board game."""
+    return len(result) > 1 and not np.ptp(result.returns) and not np.ptp(result.lengths)
 
 
 def _span(values: NDArray[Any]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import Self
 
 from policyrunner.evaluation.pages import Page
-from policyrunner.evaluation.result import Result
+from policyrunner.evaluation.result import ONE_GAME, Result, is_one_game
 from policyrunner.evaluation.statistics import Interval, paired_difference
 from policyrunner.evaluation.statistics.intervals import Floats, signed, signed_span
 from policyrunner.evaluation.statistics.ratings import bradley_terry, cycles
@@ -184,19 +184,9 @@ class Tournament(Page):
         names = short_names(self.ranking)
         if all(match.verdict == "even" for match in self.matches):
             yield "every match was even on every seed, so these games do not tell the players apart"
-        elif alike := [match for match in self.matches if all(map(_is_one_game, match.results))]:
+        elif alike := [match for match in self.matches if all(map(is_one_game, match.results))]:
             more = f" (and {len(alike) - 1:,} more pairs)" * (len(alike) > 1)
-            yield (
-                f"{names[alike[0].first]} and {names[alike[0].second]}{more} got the same returns and length "
-                "on every seed; if nothing is random, that is one game from each seat, which --stochastic "
-                "(deterministic=False) would vary"
-            )
-        endings = [ending for match in self.matches for result in match.results for ending in result.endings]
-        if capped := endings.count("capped"):
-            yield (
-                f"{capped:,} of {len(endings):,} games were cut off and scored as they stood, which may be "
-                "as draws; --max-steps (max_steps=) lets them run longer"
-            )
+            yield f"{names[alike[0].first]} and {names[alike[0].second]}{more} {ONE_GAME}"
         for each in self.ratings:
             if not each.draws and not (each.wins and each.losses):
                 did, way = ("won", "higher") if each.wins else ("lost", "lower")
@@ -250,10 +240,6 @@ def _cycles(ranking: Sequence[str], matches: Sequence[Match]) -> list[list[str]]
     won = {(match.first, match.second) for match in _both_ways(matches) if match.verdict == "better"}
     beats = np.array([[(a, b) in won for b in ranking] for a in ranking])
     return [[ranking[place] for place in cycle] for cycle in cycles(beats)]
-
-
-def _is_one_game(result: Result) -> bool:
-    return len(result) > 1 and not np.ptp(result.returns) and not np.ptp(result.lengths)
 
 
 def _totals(name: str, matches: Sequence[Match]) -> tuple[int, int, int]:

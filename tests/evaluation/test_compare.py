@@ -107,7 +107,7 @@ def test_the_sum_of_a_zero_sum_game_gets_a_warning_whose_remedy_works():
             (1, "better"),
             (-1, "worse"),
         ]
-        assert found.notes == []
+        assert ["one game played over and over" in note for note in found.notes] == [True]
         assert f", for {side or 'left'}," in str(found)
 
 

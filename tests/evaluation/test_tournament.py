@@ -43,7 +43,7 @@ def test_a_cycle_is_pointed_out():
     assert found.cycles == [["rock", "scissors", "paper"]]
     assert [each.rating for each in found.ratings] == [0, 0, 0]
     assert "rock beats scissors, which beats paper, which beats rock" in str(found)
-    assert "one game from each seat" in found.notes[0]
+    assert "one game played over and over" in found.notes[0]
 
 
 def test_players_that_cannot_be_told_apart_or_never_lose_get_a_note():
