@@ -187,6 +187,12 @@ class Tournament(Page):
         elif alike := [match for match in self.matches if all(map(is_one_game, match.results))]:
             more = f" (and {len(alike) - 1:,} more pairs)" * (len(alike) > 1)
             yield f"{names[alike[0].first]} and {names[alike[0].second]}{more} {ONE_GAME}"
+        endings = [ending for match in self.matches for result in match.results for ending in result.endings]
+        if capped := endings.count("capped"):
+            yield (
+                f"{capped:,} of {len(endings):,} games were cut off and scored as they stood, which may be "
+                "as draws; --max-steps (max_steps=) lets them run longer"
+            )
         for each in self.ratings:
             if not each.draws and not (each.wins and each.losses):
                 did, way = ("won", "higher") if each.wins else ("lost", "lower")
