@@ -81,16 +81,18 @@ def _missing_wrappers(use: Use, keys: Sequence[str], parts: list[Space], has: in
         )
     if use.size > has and use.size % has == 0:
         times = use.size // has
-        yield (
-            f"that is {times} times as many values, so it may have been trained on a {times}-frame stack: "
-            + _frame_stack(use, shape, times, first)
-        )
+        if stack := _frame_stack(use, shape, times, first):
+            yield (
+                f"that is {times} times as many values, so it may have been trained on a {times}-frame "
+                f"stack: {stack}"
+            )
     elif len(shape) == 1 and use.size > has + 1 > 2 and use.size % (has + 1) == 0:
         times = use.size // (has + 1)
-        yield (
-            f"that is {times} times one value more, so it may have been trained on {times} frames with a "
-            f"time feature: {_frame_stack(use, (has + 1,), times, f'{timed} ')}"
-        )
+        if stack := _frame_stack(use, (has + 1,), times, f"{timed} "):
+            yield (
+                f"that is {times} times one value more, so it may have been trained on {times} frames with a "
+                f"time feature: {stack}"
+            )
 
 
 def _flattening() -> str:
@@ -105,8 +107,8 @@ def _time_feature(keys: Sequence[str], parts: list[Space], first: str) -> str:
     return _wrapper(f"{_OURS}:TimeFeature" + ("" if key in ("", "observation") else f'(key="{key}")'))
 
 
-def _frame_stack(use: Use, shape: tuple[int, ...], times: int, first: str) -> str:
-    """The stack with either padding, along the axis that gives the input's shape."""
+def _frame_stack(use: Use, shape: tuple[int, ...], times: int, first: str) -> str | None:
+    """The stack with either padding, along the axis that gives the input's shape, if any does."""
     along = {
         "last_axis": (*shape[:-1], times * math.prod(shape[-1:])),
         "first_axis": (times * math.prod(shape[:1]), *shape[1:]),
@@ -116,7 +118,9 @@ def _frame_stack(use: Use, shape: tuple[int, ...], times: int, first: str) -> st
     order = ["first_axis", "last_axis"] if has_channels_first else ["last_axis", "first_axis"]
     fitting = [layout for layout in [*order, "new_axis"] if fit_layout(along[layout], use)]
     layout, last = next(iter(fitting), "new_axis"), ""
-    if not fitting and long_axes(use.shape) == long_axes((*shape, times)):
+    if not fitting:
+        if long_axes(use.shape) != long_axes((*shape, times)):
+            return None
         last = f" {setting(f'inputs.{use.spec.name}', transpose=(*range(1, len(shape) + 1), 0))}"
     zeros, repeated = (history(times, layout, fill) for fill in ("zeros", "first"))
     if "new_axis" in fitting and len(shape) < 3:

@@ -308,6 +308,13 @@ def test_the_offered_stacks_start_with_zeros_or_with_the_first_frame(shape, take
     np.testing.assert_array_equal(seen, wanted)
 
 
+@pytest.mark.parametrize(("shape", "taken"), [((5, 6, 3), (10, 12, 3)), ((27,), (6, 7, 2))])
+def test_no_stack_is_offered_that_would_have_the_size_but_not_the_shape(shape, taken):
+    assert "--wrapper" not in refusal(
+        seen_through("f = Identity(g)", taken), free(*shape), free(np.prod(taken))
+    )
+
+
 @pytest.mark.parametrize(
     ("network", "space", "frame", "wanted"),
     [
