@@ -29,7 +29,7 @@ from policyrunner.tensors.errors import PolicyRunnerError, UsageError, did_you_m
 USUAL_NOISE = (0, 0.05, 0.1, 0.2, 0.5)
 USUAL_DELAYS = (0, 1, 2, 4)
 _MOST_HELD = 32  # features, beyond which they are not all tried unasked
-_MEASURED_EPISODES = 10
+_MEASURED_SEEDS = range(10)  # whatever is played, so that an episode is the same alone as among others
 _MOST_SPELT = 1000  # numbers of an array that a result's provenance gives in full
 
 
@@ -152,7 +152,7 @@ def varied_jobs(
 
 
 class _OrdinaryPlay:
-    """What a policy sees and does in its first episodes, which are played when that is first asked."""
+    """What a policy sees and does in a few episodes, which are played when that is first asked."""
 
     def __init__(self, job: Job, observed: Iterable[str]) -> None:
         self._job, seen, done = job, job.source.observation_space, job.source.action_space
@@ -183,7 +183,7 @@ class _OrdinaryPlay:
             job, observers = self._job, [*self._observations.values(), *self._actions.values()]
             # In one lane the steps come in one order, and so the sums have the same bits for any options.
             alone = replace(job, observers=observers, options=replace(job.options, lanes=1))
-            list(alone.play(job.options.seeds[:_MEASURED_EPISODES]))
+            list(alone.play(_MEASURED_SEEDS))
             self._is_played = True
 
 

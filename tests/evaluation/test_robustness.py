@@ -74,6 +74,13 @@ def test_lanes_and_workers_change_no_bit(pendulum):
     assert [each.result for each in shared.conditions] == [each.result for each in found.conditions]
 
 
+def test_an_episode_is_the_same_when_it_is_played_alone(pendulum):
+    changes, options, found = pendulum
+    alone = pr.robustness(PENDULUM, "Pendulum-v1", **changes, **options | {"episodes": 1, "seed": 7})
+    among = [each.result.returns[each.result.seeds == 7].item() for each in found.conditions]
+    assert [each.mean for each in alone.conditions] == among
+
+
 @pytest.mark.parametrize("scale", [0.01, 100])
 def test_noise_is_in_the_features_own_spread_whatever_its_unit(scale):
     kwargs = {"scale": scale, "offset": 3 * scale}
