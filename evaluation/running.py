@@ -123,6 +123,11 @@ class Interrupted(KeyboardInterrupt):
         super().__init__(f"after {len(result):,} episodes, which are in this exception's .result")
         self.result = result
 
+    @classmethod
+    def short_of(cls, episodes: int, result: Result) -> Self:
+        """With a result that lacks some of so many episodes, and says so."""
+        return cls(replace(result, notes=[*result.notes, _CUT_SHORT.format(episodes)]))
+
 
 def run_job(job: Job) -> Result:
     """Play the episodes that a job's options ask for. Ctrl-C raises `Interrupted`, with the finished ones."""
@@ -139,8 +144,8 @@ def run_job(job: Job) -> Result:
                 wrappers.warn(episode.changes)
                 advance()
     except KeyboardInterrupt:
-        notes = [*job.notes(), _CUT_SHORT.format(len(options.seeds))]
-        raise Interrupted(rows.build(provenance, notes, time.perf_counter() - began)) from None
+        finished = rows.build(provenance, job.notes(), time.perf_counter() - began)
+        raise Interrupted.short_of(len(options.seeds), finished) from None
     result = rows.build(provenance, job.notes(), time.perf_counter() - began)
     warn_of_absent_info(job, result)
     return result

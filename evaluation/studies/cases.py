@@ -9,7 +9,13 @@ from policyrunner.envs.errors import EpisodeError
 from policyrunner.envs.options import RunOptions
 from policyrunner.envs.players import files_of
 from policyrunner.evaluation.result import Result
-from policyrunner.evaluation.running import Job, choose_workers, open_executor, warn_of_absent_info
+from policyrunner.evaluation.running import (
+    Interrupted,
+    Job,
+    choose_workers,
+    open_executor,
+    warn_of_absent_info,
+)
 from policyrunner.evaluation.studies.fingerprints import KnownEnv, digest, job_digest
 from policyrunner.evaluation.studies.roles import Role
 from policyrunner.evaluation.studies.runner import Runner
@@ -74,7 +80,10 @@ def check_database(database: PathLike | None, jobs: Iterable[Job]) -> Path | Non
 
 
 def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | None) -> list[Result]:
-    """The result of each case. Those with one job share its episodes. The first failure is raised."""
+    """The result of each case. Those with one job share its episodes.
+
+    The first failure is raised. Ctrl-C raises `Interrupted`, with the episodes of the first unfinished case.
+    """
     jobs = list(dict.fromkeys(case.job for case in cases))
     path = check_database(database, jobs)
     prints = _fingerprints(jobs) if path else {job: str(number) for number, job in enumerate(jobs)}
@@ -93,6 +102,11 @@ def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | 
         except PolicyRunnerError as error:
             if failed := next((entry for entry in entries if entry.failure), None):
                 error.args = (f"{failed.label}: {error}",)
+            raise
+        except KeyboardInterrupt:
+            for entry in entries:
+                if store.count(entry.fingerprint, entry.seeds) < entry.episodes:
+                    raise Interrupted.short_of(entry.episodes, store.result(entry, entry.seeds)) from None
             raise
         results = [_result(runner, store, entry) for entry in entries]
     warn_of_absent_info(cases[0].job, results[0])

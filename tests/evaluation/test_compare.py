@@ -114,3 +114,11 @@ def test_the_sum_of_a_zero_sum_game_gets_a_warning_whose_remedy_works():
 def test_a_side_can_be_scored_of_teams_that_are_given_whole():
     teams = [{"left": hand(name), "right": hand("rock")} for name in ("rock", "paper")]
     assert pr.compare(*teams, Hands, 3, side="right", backend="numpy").candidates[0].difference == -1
+
+
+@pytest.mark.parametrize(("seed", "finished"), [(0, [0, 1, 2]), (3, [])])
+def test_ctrl_c_carries_the_episodes_of_the_policy_in_play(seed, finished):
+    with pytest.raises(KeyboardInterrupt) as caught:
+        pr.compare(echo(), "random", Echo, seed=seed, env_kwargs={"trouble": "interrupt"}, lanes=1)
+    assert caught.value.result.seeds.tolist() == finished
+    assert "no fair sample" in caught.value.result.notes[-1]
