@@ -1,10 +1,11 @@
 """What can go wrong in making an env, and in playing it."""
 
+import math
 import numbers
 import signal
 import sys
 import traceback
-from typing import Any
+from typing import Any, TypeGuard
 
 from policyrunner.policies.errors import MissingExtraError
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError, warn
@@ -79,6 +80,11 @@ def close_env(env: Any) -> None:
         if isinstance(error, SystemExit) and not unwinding:
             raise EnvError(message) from error
         warn(message)
+
+
+def is_finite_number(value: Any) -> TypeGuard[float]:
+    """True and False do not count."""
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from policyrunner.agents.agent import Agent
 from policyrunner.envs.batches import take
 from policyrunner.envs.players import agents_of
-from policyrunner.envs.team import Player, Team
+from policyrunner.envs.team import Member, Player, Team
 from policyrunner.tensors.errors import UsageError
 
 Outputs: TypeAlias = bool | str | Iterable[str] | None  # True stands for all
@@ -17,13 +17,13 @@ def giving(player: Player, outputs: Outputs) -> Player:
     if outputs is None or outputs is False:
         return player
     names = outputs if isinstance(outputs, str) or not isinstance(outputs, Iterable) else list(outputs)
-    models = {id(agent): agent for agent in agents_of(player)}
-    if not models and names and names is not True:
+    if not agents_of(player) and names and names is not True:
         raise UsageError("only a model has outputs, and none plays here; leave out `outputs`")
-    twins = {key: agent.with_outputs(names) for key, agent in models.items()}
-    if isinstance(player, Team):
-        return Team({name: twins.get(id(agent), agent) for name, agent in player.agents.items()})
-    return twins.get(id(player), player)
+
+    def twin(member: Member) -> Member:
+        return member.with_outputs(names) if isinstance(member, Agent) else member
+
+    return player.mapped(twin) if isinstance(player, Team) else twin(player)
 
 
 def has_outputs(player: Player) -> bool:

@@ -36,9 +36,12 @@ class Team:
         self._steps: dict[Hashable, int] = {}
 
     def __copy__(self) -> "Team":
-        twins = {id(agent): agent for agent in self.agents.values()}
-        twins = {key: copy.copy(agent) for key, agent in twins.items()}
-        return Team({name: twins[id(agent)] for name, agent in self.agents.items()})
+        return self.mapped(copy.copy)
+
+    def mapped(self, change: Callable[[Member], Member]) -> "Team":
+        """A new team with each member changed once, so that names which shared one still do."""
+        twins = {member: change(member) for member in dict.fromkeys(self.agents.values())}
+        return Team({name: twins[member] for name, member in self.agents.items()})
 
     def reset(self, ids: Sequence[Hashable], seeds: Sequence[int]) -> None:
         """Begin an episode in each of these envs."""

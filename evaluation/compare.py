@@ -265,10 +265,10 @@ def compare(
     against = rival and describe(jobs[0].agent)["model"]
     study = study_name("comparison", jobs[0], names[0], jobs[0].side, against)
     cases = [Case.of(job, study, name, role) for name, job in zip(names, jobs, strict=True)]
-    results = play_cases(cases, options, database)
-    if is_constant_sum(results):
+    played = play_cases(cases, options, database)
+    if is_constant_sum([result for _, result in played]):
         warn(f"{sources[0].name}: {_SUM_SAYS_NOTHING}")
-    return Comparison.of([(case.entry, result) for case, result in zip(cases, results, strict=True)])
+    return Comparison.of(played)
 
 
 def _seated(

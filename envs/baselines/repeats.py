@@ -35,7 +35,11 @@ class RepeatCheck:
         self._episodes: list[list[Call]] = []
         self._open: dict[Hashable, list[Call]] = {}
         self._left = STEPS
-        self.wants_more = True
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether it has yet to hear of enough calls."""
+        return self._left > 0
 
     def keep(self, id: Hashable, call: Call) -> None:
         """Hear of a call for an agent."""
@@ -46,7 +50,6 @@ class RepeatCheck:
         except Exception:  # it copies itself, and the player will say what is wrong with it
             self._left = 0
         self._left -= 1
-        self.wants_more = self._left > 0
 
     def end(self, ids: Iterable[Hashable]) -> None:
         """The episodes of these agents are over."""

@@ -5,7 +5,6 @@ its size. At level 0 they change no bit. An action mask in the observation stays
 "action_mask", and where a wrapper takes `mask_key`, the one that it names.
 """
 
-import copy
 import math
 import numbers
 import zlib
@@ -31,8 +30,10 @@ from policyrunner.agents.spaces import (
     starts,
 )
 from policyrunner.envs import masks
-from policyrunner.envs.errors import EnvError, check_count
+from policyrunner.envs.batches import own_copy
+from policyrunner.envs.errors import EnvError, check_count, is_finite_number
 from policyrunner.envs.wrappers.rule import Info
+from policyrunner.envs.wrappers.single_host import wrap_one
 from policyrunner.tensors import Array
 from policyrunner.tensors.errors import UsageError, did_you_mean
 
@@ -41,13 +42,7 @@ Spread: TypeAlias = ArrayLike | Mapping[str, ArrayLike]  # for all boxes of a sp
 
 class _Perturbation(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     def __init__(self, env: gym.Env[Any, Any], **arguments: Any) -> None:
-        if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
-            raise EnvError(
-                f"{type(self).__name__} wraps one gymnasium env, not {type(env).__name__}; "
-                "wrap each env of a vector, or a PettingZoo env's SingleAgentEnv"
-            )
-        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
-        gym.Wrapper.__init__(self, env)
+        wrap_one(self, env, arguments, "wrap each env of a vector, or a PettingZoo env's SingleAgentEnv")
         self._noise = np.random.default_rng()
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -174,8 +169,8 @@ class ObservationDelay(_Perturbation):
         self._past.clear()
 
     def _show(self, obs: Any, info: Info) -> Any:
-        self._past.append(copy.deepcopy(obs))  # an env may write into its arrays again
-        old = copy.deepcopy(self._past[0])
+        self._past.append(own_copy(obs))  # an env may write into its arrays again
+        old = own_copy(self._past[0])
         if self._mask_path is not None:
             old = _replaced(old, self._mask_path, entry(obs, self._mask_path))
         return {**old, masks.KEY: obs[masks.KEY]} if isinstance(obs, Mapping) and masks.KEY in obs else old
@@ -220,8 +215,7 @@ def half_range(box: Box) -> Array:
 
 def check_level(name: str, level: Any, most: float = math.inf) -> None:
     """Refuse what is no finite number from 0 to `most`."""
-    is_number = isinstance(level, numbers.Real) and not isinstance(level, bool) and math.isfinite(level)
-    if not (is_number and 0 <= level <= most):
+    if not (is_finite_number(level) and 0 <= level <= most):
         wanted = "a number from 0 up" if most == math.inf else f"a chance from 0 to {most:g}"
         raise UsageError(f"{name} is {level!r}; expected {wanted}, such as 0.1")
 

@@ -14,17 +14,21 @@ from policyrunner.tensors.errors import UsageError
 _LANES = np.arange(1)
 
 
+def wrap_one(wrapper: Any, env: Any, arguments: dict[str, Any], remedy: str) -> None:
+    """Begin a gymnasium wrapper whose spec records these arguments. Only a single env will do."""
+    if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
+        raise EnvError(
+            f"{type(wrapper).__name__} wraps one gymnasium env, not {type(env).__name__}; {remedy}"
+        )
+    gym.utils.RecordConstructorArgs.__init__(wrapper, _disable_deepcopy=True, **arguments)
+    gym.Wrapper.__init__(wrapper, env)
+
+
 class SingleHost(Rule, gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
     """The gymnasium side of a wrapper for one env."""
 
     def _wrap(self, env: Any, arguments: dict[str, Any], steps: int = 1) -> None:
-        if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):
-            raise EnvError(
-                f"{type(self).__name__} wraps one gymnasium env, not {type(env).__name__}; "
-                "for a vector env, take it from policyrunner.envs.wrappers.vector"
-            )
-        gym.utils.RecordConstructorArgs.__init__(self, _disable_deepcopy=True, **arguments)
-        gym.Wrapper.__init__(self, env)
+        wrap_one(self, env, arguments, "for a vector env, take it from policyrunner.envs.wrappers.vector")
         self._width, self._steps = 1, steps
         self._inner_observations, self._inner_actions = env.observation_space, env.action_space
         self._seen: Seen | None = None

@@ -3,18 +3,16 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from policyrunner.evaluation.compare import Comparison
 from policyrunner.evaluation.pages import Page
-from policyrunner.evaluation.result import Result
 from policyrunner.evaluation.robustness.findings import Robustness
+from policyrunner.evaluation.studies.cases import Played
 from policyrunner.evaluation.studies.roles import Compared, Perturbed, Seated, is_swept
 from policyrunner.evaluation.studies.store import Entry, Store, is_database
 from policyrunner.evaluation.tournament.table import Tournament
 from policyrunner.tensors.errors import FileError
-
-Played: TypeAlias = list[tuple[Entry, Result]]
 
 _ANSWERS: dict[type, Any] = {Compared: Comparison, Perturbed: Robustness, Seated: Tournament}
 

@@ -81,5 +81,4 @@ def robustness(
         changed = [(Perturbed(), job), *changes.perturbed(job), *(each[number] for each in varied)]
         study = study_name(f"robustness of {name}", job)
         cases += [Case.of(each, study, name, role, label(role)) for role, each in changed]
-    results = play_cases(cases, options, database)
-    return Robustness.of([(case.entry, result) for case, result in zip(cases, results, strict=True)])
+    return Robustness.of(play_cases(cases, options, database))

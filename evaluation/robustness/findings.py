@@ -1,6 +1,5 @@
 """What a test of robustness has found."""
 
-import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -8,6 +7,7 @@ from typing import Any, cast
 import numpy as np
 from typing_extensions import Self
 
+from policyrunner.envs.errors import is_finite_number
 from policyrunner.evaluation.pages import Page
 from policyrunner.evaluation.pages.charts import COLOURS, Chart, Series, bounds_of
 from policyrunner.evaluation.result import Result
@@ -88,7 +88,7 @@ class _Group:
 
 def _curves(conditions: Sequence[Condition]) -> list[Series]:
     """One for each policy, if the levels are amounts."""
-    if not all(_is_number(each.level) and not _is_held(each) for each in conditions):
+    if not all(is_finite_number(each.level) and not _is_held(each) for each in conditions):
         return []
     series = []
     for policy in list(dict.fromkeys(each.policy for each in conditions))[:COLOURS]:
@@ -100,10 +100,6 @@ def _curves(conditions: Sequence[Condition]) -> list[Series]:
 
 def _is_held(condition: Condition) -> bool:
     return condition.kind == "hold" and not condition.is_argument
-
-
-def _is_number(level: Any) -> bool:
-    return isinstance(level, numbers.Real) and not isinstance(level, bool) and bool(np.isfinite(float(level)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -4,13 +4,13 @@ Every interval is a closed form: it needs no seed, and costs at most a sort, eve
 """
 
 import math
-import numbers
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from policyrunner.envs.errors import is_finite_number
 from policyrunner.evaluation.statistics.intervals import (
     Floats,
     Interval,
@@ -139,8 +139,7 @@ def paired_difference(
 
 def check_margin(margin: object) -> None:
     """Refuse what is neither None nor a difference of returns."""
-    is_number = isinstance(margin, numbers.Real) and not isinstance(margin, bool)
-    if margin is not None and not (is_number and 0 < cast(float, margin) < math.inf):
+    if margin is not None and not (is_finite_number(margin) and margin > 0):
         raise UsageError(
             f"margin is {margin!r}; give the largest difference of mean returns that does not matter to you, "
             "as a number above 0"

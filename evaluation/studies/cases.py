@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 from policyrunner.envs.episodes import Episode, plain
 from policyrunner.envs.errors import EpisodeError
@@ -22,6 +23,8 @@ from policyrunner.evaluation.studies.runner import Runner
 from policyrunner.evaluation.studies.store import LAST_FIRST_SEED, Entry, Store
 from policyrunner.policies.support.files import PathLike, check_output
 from policyrunner.tensors.errors import PolicyRunnerError, UsageError
+
+Played: TypeAlias = list[tuple[Entry, Result]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +82,8 @@ def check_database(database: PathLike | None, jobs: Iterable[Job]) -> Path | Non
     return check_output(database, [file for job in jobs for file in files_of(job.agent)])
 
 
-def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | None) -> list[Result]:
-    """The result of each case. Those with one job share its episodes.
+def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | None) -> Played:
+    """Each case's entry and result. Those with one job share its episodes.
 
     The first failure is raised. Ctrl-C raises `Interrupted`, with the episodes of the first unfinished case.
     """
@@ -108,9 +111,9 @@ def play_cases(cases: Sequence[Case], options: RunOptions, database: PathLike | 
                 if store.count(entry.fingerprint, entry.seeds) < entry.episodes:
                     raise Interrupted.short_of(entry.episodes, store.result(entry, entry.seeds)) from None
             raise
-        results = [_result(runner, store, entry) for entry in entries]
-    warn_of_absent_info(cases[0].job, results[0])
-    return results
+        played = [(entry, _result(runner, store, entry)) for entry in entries]
+    warn_of_absent_info(cases[0].job, played[0][1])
+    return played
 
 
 def _fingerprints(jobs: Sequence[Job]) -> dict[Job, str]:

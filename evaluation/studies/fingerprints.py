@@ -22,7 +22,6 @@ from typing_extensions import Self
 from policyrunner.agents.agent import Agent
 from policyrunner.agents.contract import Contract
 from policyrunner.envs import calls
-from policyrunner.envs.errors import close_env
 from policyrunner.envs.options import RunOptions
 from policyrunner.envs.source import EnvSource
 from policyrunner.envs.team import Player, Team
@@ -46,12 +45,9 @@ class KnownEnv:
     def of(cls, source: EnvSource, options: RunOptions) -> Self:
         """The digest covers the env's settings, its code, and the files that its arguments name."""
         named = [call for call in options.wrappers if isinstance(call, calls.WrapperCall)]
-        sample = source.make()
-        try:
+        with source.sample() as sample:
             names = {source.name.partition(":")[0], *(call.module for call in named), *_modules(sample)}
             spec = getattr(getattr(sample, "unwrapped", sample), "spec", None)
-        finally:
-            close_env(sample)
         registered = getattr(spec, "kwargs", None), source.step_limit  # an id can be registered anew
         code = {name: _code_hash(sys.modules[name]) for name in sorted(names & sys.modules.keys())}
         arguments = [options.env_kwargs, registered, [(call.args, call.kwargs) for call in named]]

@@ -116,15 +116,20 @@ def ranked(scores: Iterable[Score]) -> dict[str, list[Score]]:
     }
 
 
+def contests(scores: Iterable[Score]) -> list[list[Score]]:
+    """The ranked scores of each env in which one plan has several candidates, and a winner."""
+    # A race that was cut off may have no complete entries but those that left it.
+    return [field for field in ranked(scores).values() if len(field) > 1 and not field[0].dropped]
+
+
 def winners(store: Store, scores: Iterable[Score]) -> list[Winner]:
-    """The winner of each env in which one plan has several candidates."""
+    """The winner of each contest."""
     found = []
-    for best, *others in ranked(scores).values():
-        if others and not best.dropped:  # a race that was cut off may have no other complete ones
-            fresh = score(store, best.entry, best.entry.fresh_seeds)
-            rescored = fresh if fresh.played and fresh.complete else None
-            tied = sum(other.mean == best.mean and not other.dropped for other in others)
-            found.append(Winner(best, rescored, 1 + len(others), tied, list(_rivals(store, best, others))))
+    for best, *others in contests(scores):
+        fresh = score(store, best.entry, best.entry.fresh_seeds)
+        rescored = fresh if fresh.played and fresh.complete else None
+        tied = sum(other.mean == best.mean and not other.dropped for other in others)
+        found.append(Winner(best, rescored, 1 + len(others), tied, list(_rivals(store, best, others))))
     return found
 
 

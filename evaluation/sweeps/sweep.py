@@ -13,7 +13,7 @@ from policyrunner.evaluation.sweeps.crossing import cross
 from policyrunner.evaluation.sweeps.entries import check_entries
 from policyrunner.evaluation.sweeps.plan import Plan, read_plan
 from policyrunner.evaluation.sweeps.racing import race
-from policyrunner.evaluation.sweeps.standings import Standings, score, winners
+from policyrunner.evaluation.sweeps.standings import Standings, contests, score, winners
 from policyrunner.policies.support.files import PathLike, as_path, check_output
 
 
@@ -55,8 +55,7 @@ def sweep(
         else:
             play([(entry, entry.seeds) for entry in entries])
         scores = [score(store, entry, entry.seeds) for entry in entries]
-        best = [winner.selection.entry for winner in winners(store, scores)]
-        play([(entry, entry.fresh_seeds) for entry in best])
+        play([(best.entry, best.entry.fresh_seeds) for best, *_ in contests(scores)])
         return Standings(path, scores, winners(store, scores), sum(runner.played.values()))
 
 

@@ -74,5 +74,4 @@ def tournament(
             job = Job.of(Team(seated), source, options, sides[0])
             study, role = study_name("tournament", job, sides), Seated((first, second), sides)
             cases.append(Case.of(job, study, f"{first!r} against {second!r}", role))
-    results = play_cases(cases, options, database)
-    return Tournament.of([(case.entry, result) for case, result in zip(cases, results, strict=True)])
+    return Tournament.of(play_cases(cases, options, database))

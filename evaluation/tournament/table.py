@@ -110,9 +110,10 @@ class Tournament(Page):
             for (a, b), each in zip(pairs, games, strict=True)
         ]
         rated = zip(names, bradley_terry(np.mean(games, axis=1), len(names)), strict=True)
-        ratings = [Rating(name, *rating, *_totals(name, matches)) for name, rating in rated]
+        both_ways = _both_ways(matches)
+        ratings = [Rating(name, *rating, *_totals(name, both_ways)) for name, rating in rated]
         ratings.sort(key=lambda each: -each.rating)
-        loops = _cycles([each.name for each in ratings], matches)
+        loops = _cycles([each.name for each in ratings], both_ways)
         first_side_score = float(np.mean(list(points.values())))
         return cls(played[0][0].env, roles[0].sides, ratings, matches, loops, first_side_score)
 
@@ -242,12 +243,12 @@ def _both_ways(matches: Sequence[Match]) -> list[Match]:
     return [*matches, *map(_turned, matches)]
 
 
-def _cycles(ranking: Sequence[str], matches: Sequence[Match]) -> list[list[str]]:
-    won = {(match.first, match.second) for match in _both_ways(matches) if match.verdict == "better"}
+def _cycles(ranking: Sequence[str], both_ways: Sequence[Match]) -> list[list[str]]:
+    won = {(match.first, match.second) for match in both_ways if match.verdict == "better"}
     beats = np.array([[(a, b) in won for b in ranking] for a in ranking])
     return [[ranking[place] for place in cycle] for cycle in cycles(beats)]
 
 
-def _totals(name: str, matches: Sequence[Match]) -> tuple[int, int, int]:
-    own = [m if m.first == name else _turned(m) for m in matches if name in (m.first, m.second)]
+def _totals(name: str, both_ways: Sequence[Match]) -> tuple[int, int, int]:
+    own = [m for m in both_ways if m.first == name]
     return sum(m.wins for m in own), sum(m.draws for m in own), sum(m.losses for m in own)
